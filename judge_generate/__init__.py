@@ -1,0 +1,45 @@
+"""Speculative decoding that keeps harmless differences. Importing it adds `judge=` to `generate`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .acceptance.rules import Exact
+from .decoding.generate import generate
+from .decoding.hook import install, uninstall
+from .decoding.rows import JudgeStats
+from .drafters.model import JudgeCandidateGenerator
+from .judge.config import JudgeConfig
+from .judge.head import Judge
+from .runtime.optimize import optimize
+from .tasks import Task
+from .training.arguments import JudgeTrainingArguments
+
+if TYPE_CHECKING:
+    from .training.trainer import AutoJudgeTrainer
+
+__all__ = [
+    "AutoJudgeTrainer",
+    "Exact",
+    "Judge",
+    "JudgeCandidateGenerator",
+    "JudgeConfig",
+    "JudgeStats",
+    "JudgeTrainingArguments",
+    "Task",
+    "generate",
+    "install",
+    "optimize",
+    "uninstall",
+]
+
+install()
+
+
+def __getattr__(name: str) -> Any:
+    """Trainers load on first use, so that decoding needs neither scikit-learn nor datasets."""
+    if name != "AutoJudgeTrainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(import_module(".training.trainer", __name__), name)
+    except ModuleNotFoundError as error:
+        raise ImportError(f"{name} needs {error.name}. Install judge_generate with its `train` extra.") from error

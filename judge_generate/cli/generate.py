@@ -1,0 +1,89 @@
+"""`demo` and `generate`: stream an answer, then time the same request in the other modes."""
+
+from argparse import Namespace
+
+import torch
+from rich.console import Console
+from rich.text import Text
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ..compat import CausalLM
+from ..drafters.model import check_pair
+from ..evaluation.speed import settings_to_compare, speed_table, time_request
+from ..judge.config import check_threshold
+from ..judge.head import Judge
+from ..runtime.optimize import optimize
+from ..tasks.task import encode_prompt
+from .stream import JUDGED_STYLE, ColouredStreamer
+
+DEMO_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEMO_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEMO_PROMPT = (
+    "A bakery makes 14 trays of rolls, with 12 rolls on each tray. It sells 95 rolls in the morning and 48 in the "
+    "afternoon. How many rolls are left at the end of the day?"
+)
+
+
+def load_model(name: str, dtype: str = "auto") -> CausalLM:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+
+
+def answer_and_time(options: Namespace) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not options.prompt.strip():
+        raise ValueError("The prompt is empty. Give the text to answer.")
+    if options.judge_threshold is not None:
+        check_threshold(options.judge_threshold, "--judge-threshold")
+    judge = Judge.from_pretrained(options.judge) if options.judge else None
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    model, draft = load_model(options.model), load_model(options.assistant_model)
+    check_pair(model, draft)
+    judge = judge or _bundled_judge(model, options, console)
+    if judge is not None:
+        judge.check_models(model, draft)
+        if options.judge_threshold is not None:
+            judge.threshold = options.judge_threshold
+
+    with console.status("Optimizing the models for this machine"):
+        draft, model = optimize(draft, role="draft"), optimize(model)
+    prompt = encode_prompt(tokenizer, options.prompt)
+    settings = settings_to_compare(draft, judge)
+    *others, shown = settings
+    time_request(model, prompt[:8], max_new_tokens=4, **settings[shown])  # warms up both models
+
+    console.print(f"\n{options.prompt}\n", style="bold")
+    streamer = ColouredStreamer(tokenizer, console)
+    answer = time_request(model, prompt, max_new_tokens=options.max_new_tokens, streamer=streamer, **settings[shown])
+    if judge is not None:
+        coloured = (f"{answer.judged} of {answer.tokens} tokens", JUDGED_STYLE)
+        console.print(Text.assemble("\n", coloured, " differ from the target's choice and were kept by the judge."))
+        console.print(_cost(judge))
+
+    timings = {}
+    for name in [] if options.no_compare else others:
+        with console.status(f"Timing {name} decoding"):
+            timings[name] = [time_request(model, prompt, max_new_tokens=options.max_new_tokens, **settings[name])]
+    console.print("\n" + speed_table(timings | {shown: [answer]}))
+
+
+def _bundled_judge(model: CausalLM, options: Namespace, console: Console) -> Judge | None:
+    try:
+        return Judge.for_model(model)
+    except ValueError:
+        if options.judge_threshold:
+            raise
+        console.print("No judge is bundled for this model, so decoding is lossless. Give one with --judge.")
+        return None
+
+
+def _cost(judge: Judge) -> str:
+    measured = [entry for entry in judge.config.quality if entry["threshold"] == judge.threshold]
+    if not measured:
+        return "What this threshold costs in quality has not been measured." if judge.threshold else "That is lossless."
+    entry = measured[-1]
+    low, high = (100 * bound for bound in entry["interval"])
+    return (
+        f"On {entry['prompts']} prompts ({entry['rows']}), accuracy with this judge was {100 * entry['drop']:.0f} points "
+        f"lower (95% interval: {low:.0f} to {high:.0f})."
+    )

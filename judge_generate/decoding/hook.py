@@ -1,0 +1,35 @@
+"""Makes `judge=` a keyword of every model's `generate`."""
+
+import functools
+import inspect
+from typing import Any
+
+from transformers import GenerationMixin
+
+from .generate import generate_through
+
+KEYWORDS = {"judge", "judge_threshold"}
+STOCK = "judge_generate_stock"
+
+
+def install() -> None:
+    """Importing the package calls this. A second call does nothing."""
+    stock: Any = GenerationMixin.generate
+    if hasattr(stock, STOCK):
+        return
+    positional_names = list(inspect.signature(stock).parameters)[1:]
+
+    @functools.wraps(stock)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if KEYWORDS.isdisjoint(kwargs):
+            return stock(self, *args, **kwargs)
+        arguments = dict(**dict(zip(positional_names, args, strict=False)), **kwargs)
+        return generate_through(functools.partial(stock, self), self, arguments)
+
+    setattr(generate, STOCK, stock)
+    GenerationMixin.generate = generate  # type: ignore[method-assign]
+
+
+def uninstall() -> None:
+    """Give transformers its own `generate` back. `judge_generate.generate` still works."""
+    GenerationMixin.generate = getattr(GenerationMixin.generate, STOCK, GenerationMixin.generate)  # type: ignore[method-assign]

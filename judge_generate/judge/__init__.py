@@ -1,0 +1,1 @@
+"""The judge: its head, its config and its files."""

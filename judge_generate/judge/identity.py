@@ -1,0 +1,64 @@
+"""Recognises a model by its shape and a few of its weights, whatever its name, dtype or kernels."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat
+from ..compat import CausalLM
+
+SAMPLES = 32  # from each of four weights
+TOLERANCE = 0.005  # relative; covers rounding to bfloat16 and to float16 together
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    name: str  # for people only
+    model_type: str
+    hidden_size: int
+    num_layers: int
+    vocab_size: int
+    fingerprint: list[float]
+
+    @classmethod
+    def of(cls, model: CausalLM) -> "ModelIdentity":
+        config = compat.text_config(model)
+        # Quantisers and optimize() leave embeddings and norms alone.
+        norms = [module for module in model.modules() if _is_norm(module)]
+        sampled = [model.get_input_embeddings(), *norms[:1], *norms[len(norms) // 2 :][:1], *norms[-1:]]
+        fingerprint = [float(f"{value:.6g}") for module in sampled for value in _sample(module).tolist()]
+        sizes = config.hidden_size, config.num_hidden_layers, config.vocab_size
+        return cls(model.name_or_path, config.model_type, *sizes, fingerprint)
+
+    @property
+    def shape(self) -> str:
+        return f"{self.model_type}, {self.num_layers} layers of {self.hidden_size}, {self.vocab_size} tokens"
+
+    def is_same_model(self, other: "ModelIdentity") -> bool:
+        return (
+            self.shape == other.shape
+            and len(self.fingerprint) == len(other.fingerprint)
+            and torch.allclose(torch.tensor(self.fingerprint), torch.tensor(other.fingerprint), TOLERANCE, 1e-7)
+        )
+
+    def __str__(self) -> str:
+        return f"{self.name or 'an unnamed model'} ({self.shape})"
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__ and isinstance(getattr(module, "weight", None), Tensor)
+
+
+def _sample(module: nn.Module) -> Tensor:
+    def spread() -> Tensor:
+        weight = module.get_parameter("weight").detach().flatten()
+        # An odd stride visits many columns of a matrix, not one.
+        return weight[:: weight.numel() // SAMPLES | 1][:SAMPLES].float().cpu()
+
+    if not module.get_parameter("weight").is_meta:
+        return spread()
+    from accelerate.utils import align_module_device  # only accelerate offloads weights
+
+    with align_module_device(module, "cpu"):
+        return spread()

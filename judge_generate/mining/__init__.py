@@ -1,0 +1,1 @@
+"""Labels that say which mismatches matter."""

@@ -1,0 +1,1 @@
+"""Running a model over a cache that rolls back, on the fastest kernels at hand."""

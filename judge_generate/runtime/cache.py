@@ -1,0 +1,113 @@
+"""Key-value caches that write into preallocated buffers, so that neither a step nor a rollback copies the past."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer
+
+HEADROOM = 128
+
+
+def with_room(buffer: Tensor, length: int) -> Tensor:
+    """`buffer` if it holds `length` positions, else a roomier copy. Growth is geometric, so copies stay rare."""
+    held = buffer.shape[-2]
+    if length <= held:
+        return buffer
+    # Zeros, because attention reads masked positions too, and a stray NaN would survive the mask.
+    grown = buffer.new_zeros(*buffer.shape[:-2], length + max(HEADROOM, length // 4), buffer.shape[-1])
+    grown[..., :held, :] = buffer
+    return grown
+
+
+class PreallocatedLayer(DynamicLayer):
+    """A `DynamicLayer` for plain `generate`, whose keys and values are views of roomier buffers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._buffers: dict[str, Tensor] = {}
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        self.keys = self._append("keys", key_states)
+        self.values = self._append("values", value_states)
+        return self.keys, self.values
+
+    def _append(self, name: str, new: Tensor) -> Tensor:
+        past = getattr(self, name)
+        if past.numel() == 0:
+            past = new[..., :0, :]
+        buffer = self._buffers.get(name)
+        # Beam search and row selection replace the view by a tensor of their own.
+        if buffer is None or buffer.data_ptr() != past.data_ptr() or len(buffer) != len(past):
+            buffer = past
+        start, end = past.shape[-2], past.shape[-2] + new.shape[-2]
+        buffer = self._buffers[name] = with_room(buffer, end)
+        buffer[..., start:end, :] = new
+        return buffer[..., :end, :]
+
+
+@dataclass
+class WritePlan:
+    """Where the coming forward pass writes. All layers of a `SlotCache` share one."""
+
+    slots: slice
+    longest: int = 0
+    columns: Tensor | None = None  # [rows, width], given only when the rows differ in length
+
+
+class SlotLayer(CacheLayerMixin):
+    is_sliding = False  # a sliding window is left to the mask, so that any position can be rolled back to
+
+    def __init__(self, plan: WritePlan, slots: int) -> None:
+        super().__init__()
+        self.plan = plan
+        self.slots = slots
+        self.buffers: list[Tensor] = []
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self.buffers = [new.new_zeros(self.slots, new.shape[1], 0, new.shape[3]) for new in (key_states, value_states)]
+        self.is_initialized = True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        return self._write(0, key_states), self._write(1, value_states)
+
+    def _write(self, index: int, new: Tensor) -> Tensor:
+        plan = self.plan
+        end = plan.longest + new.shape[2]
+        self.buffers[index] = with_room(self.buffers[index], end)
+        rows = self.buffers[index][plan.slots, :, :end]
+        if plan.columns is None:
+            rows[:, :, plan.longest :] = new
+        else:
+            rows.scatter_(2, plan.columns.to(new.device)[:, None, :, None].expand_as(new), new)
+        return rows
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.plan.longest + query_length, 0
+
+    def get_seq_length(self) -> int:
+        return self.plan.longest
+
+    def get_max_length(self) -> int:
+        return -1
+
+
+class SlotCache(Cache):
+    """One slot for each row, filled from column 0. Its owner keeps the lengths, and rolls back by lowering one."""
+
+    def __init__(self, layers: int, slots: int) -> None:
+        self.plan = WritePlan(slice(0, slots))
+        self.slot_layers = [SlotLayer(self.plan, slots) for _ in range(layers)]
+        super().__init__(layers=list(self.slot_layers))
+
+    def aim(self, first_slot: int, lengths: list[int], width: int, device: torch.device) -> None:
+        """Make the next pass append `width` tokens to slots that hold `lengths` tokens."""
+        self.plan.slots = slice(first_slot, first_slot + len(lengths))
+        self.plan.longest = max(lengths)
+        ragged = min(lengths) < max(lengths)
+        self.plan.columns = (torch.tensor(lengths)[:, None] + torch.arange(width)).to(device) if ragged else None

@@ -1,0 +1,71 @@
+"""`optimize()`: the fastest kernels on this machine, and a preallocated cache."""
+
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from ..compat import CausalLM
+from .cache import PreallocatedLayer
+from .export import export_draft
+from .graph import GRAPH_ATTRIBUTE
+from .kernels import fbgemm_is_available, is_linear, pack_linear_layers
+
+ROLE_ATTRIBUTE = "judge_generate_role"
+
+
+def optimize(model: CausalLM, role: Literal["target", "draft"] = "target") -> CausalLM:
+    """Prepare `model` for fast inference, in place, and return it.
+
+    A target keeps the values of its weights. A draft may be quantised, since the target checks what it writes.
+    """
+    if role not in ("target", "draft"):
+        raise ValueError(f'`role` must be "target" or "draft", got {role!r}.')
+    if not isinstance(model, nn.Module) or not hasattr(model, "generate"):
+        raise ValueError(f"optimize() takes a loaded causal language model, got {type(model).__name__}.")
+    earlier_role = getattr(model, ROLE_ATTRIBUTE, None)
+    if earlier_role == role:
+        return model
+    if earlier_role == "draft":
+        raise ValueError("This model was optimized as a draft, which may have rounded its weights. Load it again.")
+
+    model.eval()
+    if _is_dense_on_cpu(model):
+        if role == "draft":
+            setattr(model, GRAPH_ATTRIBUTE, export_draft(model))
+            model.register_load_state_dict_post_hook(_drop_graph)
+        if fbgemm_is_available():
+            pack_linear_layers(model, may_round=role == "draft")
+    if earlier_role is None:
+        model.register_forward_pre_hook(_preallocate_cache, with_kwargs=True)
+    setattr(model, ROLE_ATTRIBUTE, role)
+    return model
+
+
+def _is_dense_on_cpu(model: CausalLM) -> bool:
+    """Packing turns all other weights to float32, which would double a mixture of experts' memory."""
+    if getattr(model, "is_quantized", False) or any(weight.device.type != "cpu" for weight in model.parameters()):
+        return False
+    linear = other = 0
+    for module in model.modules():
+        size = sum(weight.numel() for weight in module.parameters(recurse=False))
+        if is_linear(module):
+            linear += size
+        elif not isinstance(module, nn.Embedding):
+            other += size
+    return other <= linear / 4
+
+
+def _preallocate_cache(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Give plain `generate` layers that append in place. The stock ones copy the whole past at every step."""
+    cache = kwargs.get("cache")
+    if type(cache) is DynamicCache and not cache.offloading and not torch.is_grad_enabled():
+        for index, layer in enumerate(cache.layers):
+            if type(layer) is DynamicLayer and not layer.is_initialized:
+                cache.layers[index] = PreallocatedLayer()
+
+
+def _drop_graph(model: nn.Module, incompatible_keys: Any) -> None:
+    """The graph holds the old weights."""
+    setattr(model, GRAPH_ATTRIBUTE, None)

@@ -1,0 +1,73 @@
+import io
+import re
+
+import pytest
+import torch
+from rich.console import Console
+from tiny import greedy, judged, random_judge, tiny_tokenizer
+
+from judge_generate.cli.main import main
+from judge_generate.cli.stream import ColouredStreamer
+
+
+@pytest.fixture
+def command(pair, tmp_path):
+    for name, saved in [("target", pair[0]), ("target", tiny_tokenizer()), ("draft", pair[1])]:
+        saved.save_pretrained(tmp_path / name)
+    random_judge(*pair).save_pretrained(tmp_path / "judge")
+    models = ["--model", str(tmp_path / "target"), "--assistant-model", str(tmp_path / "draft")]
+    return ["generate", "5 6 7", *models, "--max-new-tokens", "20"]
+
+
+def timed_settings(output):
+    return re.findall(r"^\| ([a-z]+) ", output, re.MULTILINE)
+
+
+def test_generate_streams_the_answer_and_times_three_settings(pair, command, tmp_path, capsys):
+    main([*command, "--judge", str(tmp_path / "judge")])
+    output = capsys.readouterr().out
+    expected = judged(*pair, [5, 6, 7], tmp_path / "judge", max_new_tokens=20)
+    assert tiny_tokenizer().decode(expected.sequences[0, 3:]) in output
+    assert f"{expected.judge_stats.judged} of 20 tokens" in output
+    assert "has not been measured" in output
+    assert timed_settings(output) == ["plain", "lossless", "judged"]
+
+
+def test_generate_is_lossless_where_there_is_no_judge(pair, command, capsys):
+    main([*command, "--no-compare"])
+    output = capsys.readouterr().out
+    assert tiny_tokenizer().decode(greedy(pair[0], [5, 6, 7], 23)[3:]) in output
+    assert "No judge is bundled" in output
+    assert timed_settings(output) == ["lossless"]
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        (["--judge", "/no/such/judge"], "is not a folder"),
+        (["--judge-threshold", "2"], "is a probability"),
+        (["--judge-threshold", "0.2"], "No judge is bundled"),
+        (["--max-new-tokens", "0"], "positive whole number"),
+    ],
+)
+def test_bad_input_ends_in_a_message(command, capsys, extra, cause):
+    with pytest.raises(SystemExit) as exit_info:
+        main([*command, *extra])
+    assert exit_info.value.code != 0
+    assert cause in capsys.readouterr().err
+
+
+def test_only_judged_tokens_are_coloured_and_model_text_cannot_steer_the_terminal():
+    class Bytes:
+        def decode(self, tokens, **options):
+            return bytes(tokens).decode(errors="replace")
+
+    screen = io.StringIO()
+    streamer = ColouredStreamer(
+        Bytes(), Console(file=screen, force_terminal=True, color_system="standard", no_color=False)
+    )
+    streamer.put(torch.tensor([[1, 2]]))
+    for index, byte in enumerate("aé[b]\x1b".encode()):
+        (streamer.put_judged if index == 1 else streamer.put)(torch.tensor([byte]))
+    streamer.end()
+    assert screen.getvalue() == "a\x1b[1;30;43mé\x1b[0m[b]\ufffd\n"

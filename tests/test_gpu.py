@@ -1,0 +1,54 @@
+import pytest
+import torch
+from oracles import autojudge, judge_decoding
+from tiny import ARCHITECTURES, EOS, greedy, judged, random_judge, random_prompt, tiny_pair, uncached
+
+from judge_generate import Exact, JudgeCandidateGenerator, optimize
+from judge_generate.decoding.loop import Decoder
+from judge_generate.decoding.rows import Row
+from judge_generate.mining.autojudge import AutoJudgeMiner
+from judge_generate.mining.store import LabelStore
+from judge_generate.tasks.task import Example
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+PROMPT = random_prompt(4)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_lossless_equals_plain_generate(architecture):
+    model, draft = tiny_pair(architecture)
+    model, draft = optimize(model.cuda()), optimize(draft.cuda(), role="draft")
+    assert judged(model, draft, PROMPT, Exact(), max_length=45).sequences[0].tolist() == greedy(model, PROMPT, 45)
+
+
+@pytest.mark.parametrize("devices", [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])
+def test_judged_decoding_equals_its_slow_restatement(devices):
+    pair = [model.to(device) for model, device in zip(tiny_pair(), devices, strict=True)]
+    judge = random_judge(*pair)
+    output = judged(*pair, PROMPT, judge, max_new_tokens=30, num_assistant_tokens=4)
+    expected = judge_decoding(*pair, judge, PROMPT, 30, 4)
+    assert output.sequences[0].tolist() == expected[0]
+    assert output.judge_stats.judged == len(expected[1]) > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_rows_differ_from_the_targets_choice_only_at_near_ties(dtype):
+    model, draft = (optimize(each.half()).to("cuda", dtype) for each in tiny_pair())
+    rows = [Row(random_prompt(seed), 40) for seed in range(5)]
+    Decoder(model, JudgeCandidateGenerator(draft, slots=3), ()).decode(rows)
+    for row in rows:
+        logits = uncached(model, row.tokens)[0][row.prompt_length - 1 : -1].float()
+        assert (logits.amax(-1) - logits[range(len(logits)), row.response]).max() < 0.2
+
+
+def test_mining_equals_the_papers_search(tmp_path):
+    model, draft = (each.cuda() for each in tiny_pair(eos_token_id=EOS))
+    examples, store = [Example(seed, random_prompt(seed), None) for seed in range(5)], LabelStore(tmp_path, {}, {})
+    decoder = Decoder(model, JudgeCandidateGenerator(draft, slots=3), {EOS}, window=0)
+
+    def answer(tokens):
+        return tokens[-1] % 2
+
+    AutoJudgeMiner(decoder, store, answer, 16, skip_wrong_answers=False).mine(examples)
+    for example in examples:
+        assert store.load(example).labels == autojudge(model, draft, example.prompt, 16, answer, EOS)[0]

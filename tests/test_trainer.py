@@ -1,0 +1,179 @@
+import shutil
+
+import pytest
+import torch
+from datasets import Dataset
+from oracles import autojudge, features_of
+from tiny import EOS, greedy, judged, random_judge, random_prompt, tiny_pair, tiny_tokenizer
+
+from judge_generate import AutoJudgeTrainer, Judge, JudgeTrainingArguments, Task, optimize
+from judge_generate.features import FEATURES
+from judge_generate.mining.store import LabelStore
+
+LENGTH = 16
+PROMPTS = [random_prompt(seed) for seed in range(8)]
+
+
+def text(tokens):
+    return " ".join(map(str, tokens))
+
+
+def answer(response):
+    return int(response.split()[-1]) % 2
+
+
+def answer_of_tokens(tokens):
+    return tokens[-1] % 2
+
+
+def rows_of(prompts):
+    return [{"prompt": text(prompt)} for prompt in prompts]
+
+
+def make_trainer(pair, folder, task=answer, rows=None, **arguments):
+    args = JudgeTrainingArguments(folder, **dict(max_new_tokens=LENGTH, batch_size=3, disable_tqdm=True) | arguments)
+    return AutoJudgeTrainer(*pair, tiny_tokenizer(), task, args, rows_of(PROMPTS) if rows is None else rows)
+
+
+def stored_features(trainer, prompt_id):
+    store = LabelStore(trainer.output_dir / "labels", {}, {})
+    features = store.load_features(trainer.train_examples[prompt_id])
+    return torch.cat([features[name] for name in FEATURES], dim=1)
+
+
+def labels_of(labels, prompt_id):
+    return [tuple(row.values())[1:] for row in labels if row["prompt_id"] == prompt_id]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "batch_size", "optimized"),
+    [("llama", 1, False), ("llama", 3, True), ("gemma3_text", 5, False), ("gpt2", 3, False), ("bloom", 3, False)],
+)
+def test_mining_equals_the_papers_search_label_for_label(tmp_path, architecture, batch_size, optimized):
+    pair = tiny_pair(architecture, eos_token_id=EOS)
+    if optimized:
+        pair = optimize(pair[0].bfloat16()), optimize(pair[1], role="draft")
+    trainer = make_trainer(pair, tmp_path, rows=Dataset.from_list(rows_of(PROMPTS)), batch_size=batch_size)
+    labels = trainer.mine()
+    assert labels.column_names == ["prompt_id", "position", "target_token", "draft_token", "important"]
+    assert set(labels["important"]) == {True, False}
+    for prompt_id, prompt in enumerate(PROMPTS):
+        expected, features = autojudge(*pair, prompt, LENGTH, answer_of_tokens, EOS)
+        assert labels_of(labels, prompt_id) == expected
+        if features:
+            torch.testing.assert_close(stored_features(trainer, prompt_id), torch.stack(features), atol=2e-4, rtol=0)
+
+
+def test_decoding_sees_the_features_that_mining_stored(pair, tmp_path):
+    # With one answer for every response, mining keeps each mismatch, just as a judge at threshold 1 does.
+    trainer = make_trainer(pair, tmp_path, task=len_is_positive, rows=rows_of(PROMPTS[3:4]), max_new_tokens=30)
+    labels = trainer.mine()
+    judge, seen = random_judge(*pair, threshold=1), []
+    judge.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    output = judged(*pair, PROMPTS[3], judge, max_new_tokens=31, num_assistant_tokens=30)
+    assert len(labels) > 2
+    assert output.judge_stats.judged_positions == tuple(labels["position"])
+    torch.testing.assert_close(torch.cat(seen), stored_features(trainer, 0), atol=1e-4, rtol=0)
+    prefix = output.sequences[0, : len(PROMPTS[3]) + labels[0]["position"]].tolist()
+    torch.testing.assert_close(seen[0][0], features_of(*pair, prefix, labels[0]["draft_token"]), atol=1e-4, rtol=0)
+
+
+def len_is_positive(response):
+    return len(response) > 0
+
+
+def test_an_interrupted_run_resumes_to_the_same_labels_without_redoing_them(pair, tmp_path):
+    calls, limit = [], [None]
+
+    def counting(response):
+        calls.append(response)
+        if len(calls) == limit[0]:
+            raise KeyboardInterrupt
+        return answer(response)
+
+    whole = make_trainer(pair, tmp_path / "whole", counting)
+    expected, total = whole.mine().to_list(), len(calls)
+    calls.clear()
+    limit[0] = total * 2 // 3
+    with pytest.raises(KeyboardInterrupt):
+        make_trainer(pair, tmp_path / "cut", counting).mine()
+    resumed = make_trainer(pair, tmp_path / "cut", counting, batch_size=2)
+    assert resumed.mine().to_list() == expected
+    assert len(calls) <= total + 5
+
+    # The labels alone are enough to go on from.
+    shutil.rmtree(tmp_path / "cut" / "labels" / "features")
+    assert resumed.mine().to_list() == expected
+    for prompt_id in {row["prompt_id"] for row in expected}:
+        torch.testing.assert_close(*(stored_features(each, prompt_id) for each in (resumed, whole)), atol=1e-4, rtol=0)
+
+
+def test_a_resume_with_anything_else_is_refused(pair, tmp_path):
+    def mine(pair=pair, task=lambda response: response[-1], prompts=PROMPTS[:2], **arguments):
+        make_trainer(pair, tmp_path, task, rows_of(prompts), **arguments).mine()
+
+    mine()
+    for change, cause in [
+        (dict(max_new_tokens=9), "max_new_tokens"),
+        (dict(task=lambda response: response[0]), "task"),
+        (dict(pair=(pair[0], pair[0])), "draft"),
+        (dict(prompts=PROMPTS[1:3]), "prompt in row 0"),
+    ]:
+        with pytest.raises(ValueError, match=f"different {cause}"):
+            mine(**change)
+
+
+def test_prompts_with_a_wrong_answer_can_be_skipped(pair, tmp_path):
+    right = [answer_of_tokens(greedy(pair[0], prompt, len(prompt) + LENGTH)) == 0 for prompt in PROMPTS]
+    rows = [row | {"solution": "0"} for row in rows_of(PROMPTS)]
+    task = Task("parity", answer, reference_column="solution")
+    everything = make_trainer(pair, tmp_path / "all", task, rows).mine()
+    kept = make_trainer(pair, tmp_path / "right", task, rows, skip_wrong_answers=True).mine()
+    assert 0 < len(kept) < len(everything)
+    assert kept.to_list() == [row for row in everything if right[row["prompt_id"]]]
+
+
+def test_training_saves_a_judge_whose_measured_cost_is_what_generate_gives(pair, tmp_path):
+    trainer = make_trainer(pair, tmp_path)
+    judge = trainer.train()
+    assert judge is trainer.judge
+    assert Judge.from_pretrained(tmp_path / "judge").config == judge.config
+    assert judge.config.training["held_out"]["head"]["recall"] >= 0.9
+    assert "the margin alone" in (tmp_path / "judge" / "README.md").read_text()
+
+    prompts = [random_prompt(seed) for seed in range(20, 26)]
+    results = trainer.compare_thresholds([0.9, 0.45], rows_of(prompts))
+    assert [result["threshold"] for result in results] == [0.45, 0.9]
+    assert results[0]["judged"]["judged"] < results[1]["judged"]["judged"]
+    lossless = [greedy(pair[0], prompt, len(prompt) + LENGTH) for prompt in prompts]
+    for result in results:
+        outputs = [judged(*pair, p, judge, max_new_tokens=LENGTH, judge_threshold=result["threshold"]) for p in prompts]
+        right = sum(out.sequences[0, -1] % 2 == tokens[-1] % 2 for out, tokens in zip(outputs, lossless, strict=True))
+        assert result["judged"]["right"] == right
+        assert result["drop"] == pytest.approx(1 - right / 6)
+        for name in ("rounds", "judged"):
+            assert result["judged"][name] == sum(getattr(out.judge_stats, name) for out in outputs)
+    assert trainer.compare_thresholds([0.45, 0.9], rows_of(prompts)) == results
+    with pytest.raises(ValueError, match="in `train_dataset`"):
+        trainer.compare_thresholds([0.5], rows_of(PROMPTS[:1]))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (dict(rows=[]), "no rows"),
+        (dict(rows=[{"text": "3"}]), r"Row 0 needs text.*\['text'\]"),
+        (dict(rows=["3"]), "must be dicts"),
+        (dict(task="gsm9k"), "gsm8k"),
+        (dict(max_new_tokens=5000), "read at most 2048"),
+        (dict(batch_size=0), "batch_size"),
+        (dict(features=["colour"]), "features"),
+        (dict(skip_wrong_answers=True), "reference answer"),
+        (dict(task=lambda response: 1 / 0), "raised ZeroDivisionError"),
+        (dict(task=lambda response: None), "No mismatches.*no_answer"),
+        (dict(task=len_is_positive), "both classes"),
+    ],
+)
+def test_bad_input_names_its_cause(pair, tmp_path, change, cause):
+    with pytest.raises(ValueError, match=cause):
+        make_trainer(pair, tmp_path, **change).train()

@@ -1,0 +1,88 @@
+"""Tiny random models whose draft agrees with the target often, but not always."""
+
+import copy
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from judge_generate import Judge, JudgeConfig
+from judge_generate.features import FEATURES
+from judge_generate.judge.identity import ModelIdentity
+
+VOCAB = 48
+EOS = 1
+LLAMA_LIKE = dict(
+    hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2
+)
+ARCHITECTURES = {
+    "llama": LLAMA_LIKE,
+    "qwen2": LLAMA_LIKE,
+    "qwen3": LLAMA_LIKE | dict(head_dim=8),
+    "mistral": LLAMA_LIKE | dict(sliding_window=6),
+    "gemma3_text": LLAMA_LIKE | dict(head_dim=8, sliding_window=6, layer_types=["sliding_attention", "full_attention"]),
+    "mixtral": LLAMA_LIKE | dict(num_local_experts=4),
+    "gpt2": dict(n_embd=32, n_layer=2, n_head=4, n_positions=64),
+    "bloom": dict(hidden_size=32, n_layer=2, n_head=4),
+}
+
+
+def tiny_model(architecture="llama", seed=0, **overrides):
+    settings = dict(vocab_size=VOCAB, bos_token_id=0, eos_token_id=None, pad_token_id=None, initializer_range=0.25)
+    settings |= dict(tie_word_embeddings=False) | ARCHITECTURES.get(architecture, {}) | overrides
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings)).eval()
+
+
+def perturbed(model, noise=0.015):
+    other = copy.deepcopy(model)
+    torch.manual_seed(1)
+    with torch.no_grad():
+        for weight in other.parameters():
+            weight += noise * torch.randn_like(weight)
+    return other
+
+
+def tiny_pair(architecture="llama", seed=0, **overrides):
+    model = tiny_model(architecture, seed, **overrides)
+    return model, perturbed(model)
+
+
+def tiny_tokenizer():
+    """Token `i` is the word `i`."""
+    words = Tokenizer(models.WordLevel({str(i): i for i in range(VOCAB)}, unk_token="0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words)
+
+
+def random_prompt(seed, length=None):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(2, VOCAB, (length or 1 + seed % 9,), generator=generator).tolist()
+
+
+def greedy(model, tokens, max_length):
+    """Plain `generate`."""
+    if len(tokens) >= max_length:
+        return list(tokens)
+    ids = torch.tensor([tokens], device=model.device)
+    return model.generate(ids, attention_mask=torch.ones_like(ids), max_length=max_length)[0].tolist()
+
+
+@torch.no_grad()
+def uncached(model, tokens):
+    """Logits and final hidden states from one pass without a cache."""
+    output = model(torch.tensor([tokens], device=model.device), use_cache=False, output_hidden_states=True)
+    return output.logits[0], output.hidden_states[-1][0]
+
+
+def random_judge(model, draft, features=FEATURES, threshold=0.5, **fields):
+    config = JudgeConfig(ModelIdentity.of(model), ModelIdentity.of(draft), list(features), threshold, **fields)
+    generator = torch.Generator().manual_seed(0)
+    mean, weight = torch.randn(2, config.width, generator=generator) / 4
+    scale = 1 + torch.rand(config.width, generator=generator)
+    return Judge(config, {"mean": mean, "scale": scale, "weight": weight, "bias": torch.tensor(0.1)})
+
+
+def judged(model, draft, prompt, judge, **arguments):
+    ids = torch.tensor([prompt], device=model.device)
+    return model.generate(ids, assistant_model=draft, judge=judge, return_dict_in_generate=True, **arguments)
