@@ -19,6 +19,13 @@ def context_length(model: CausalLM) -> int:
     return getattr(text_config(model), "max_position_embeddings", None) or sys.maxsize
 
 
+def rotary_rescaling_length(model: CausalLM) -> int | None:
+    """The length past which the rotary embedding changes its frequencies, if it ever does."""
+    rope = getattr(text_config(model), "rope_parameters", None) or {}
+    lengths = {"dynamic": context_length(model), "longrope": rope.get("original_max_position_embeddings")}
+    return lengths.get(rope.get("rope_type", "default"))
+
+
 def layer_types(model: CausalLM) -> list[str]:
     return get_layer_types_and_kwargs(text_config(model))[0]
 

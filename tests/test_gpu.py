@@ -1,3 +1,6 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from oracles import autojudge, judge_decoding
@@ -8,6 +11,7 @@ from judge_generate.decoding.loop import Decoder
 from judge_generate.decoding.rows import Row
 from judge_generate.mining.autojudge import AutoJudgeMiner
 from judge_generate.mining.store import LabelStore
+from judge_generate.runtime.cuda_runner import CAPTURES_ATTRIBUTE
 from judge_generate.tasks.task import Example
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -23,7 +27,7 @@ def test_lossless_equals_plain_generate(architecture):
 
 @pytest.mark.parametrize("devices", [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])
 def test_judged_decoding_equals_its_slow_restatement(devices):
-    pair = [model.to(device) for model, device in zip(tiny_pair(), devices, strict=True)]
+    pair = [optimize(model.to(device)) for model, device in zip(tiny_pair(), devices, strict=True)]
     judge = random_judge(*pair)
     output = judged(*pair, PROMPT, judge, max_new_tokens=30, num_assistant_tokens=4)
     expected = judge_decoding(*pair, judge, PROMPT, 30, 4)
@@ -33,7 +37,7 @@ def test_judged_decoding_equals_its_slow_restatement(devices):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_rows_differ_from_the_targets_choice_only_at_near_ties(dtype):
-    model, draft = (optimize(each.half()).to("cuda", dtype) for each in tiny_pair())
+    model, draft = (optimize(each.to("cuda", dtype)) for each in tiny_pair())
     rows = [Row(random_prompt(seed), 40) for seed in range(5)]
     Decoder(model, JudgeCandidateGenerator(draft, slots=3), ()).decode(rows)
     for row in rows:
@@ -42,7 +46,7 @@ def test_16_bit_rows_differ_from_the_targets_choice_only_at_near_ties(dtype):
 
 
 def test_mining_equals_the_papers_search(tmp_path):
-    model, draft = (each.cuda() for each in tiny_pair(eos_token_id=EOS))
+    model, draft = (optimize(each.cuda()) for each in tiny_pair(eos_token_id=EOS))
     examples, store = [Example(seed, random_prompt(seed), None) for seed in range(5)], LabelStore(tmp_path, {}, {})
     decoder = Decoder(model, JudgeCandidateGenerator(draft, slots=3), {EOS}, window=0)
 
@@ -52,3 +56,41 @@ def test_mining_equals_the_papers_search(tmp_path):
     AutoJudgeMiner(decoder, store, answer, 16, skip_wrong_answers=False).mine(examples)
     for example in examples:
         assert store.load(example).labels == autojudge(model, draft, example.prompt, 16, answer, EOS)[0]
+
+
+def replayed_graphs(model):
+    (workspace,) = getattr(model, CAPTURES_ATTRIBUTE).idle
+    return {capture.replay[0] for capture in workspace.captures.values() if capture.replay}
+
+
+def test_graphs_are_reused_until_the_model_changes():
+    model, draft = (optimize(each.cuda()) for each in tiny_pair())
+
+    def check():
+        assert judged(model, draft, PROMPT, Exact(), max_length=45).sequences[0].tolist() == greedy(model, PROMPT, 45)
+        return replayed_graphs(model)
+
+    with torch.inference_mode():
+        first = check()
+    assert first and first <= check()
+    model.lm_head.weight.data = model.lm_head.weight.data.flip(0)
+    assert first.isdisjoint(check())
+    model.model.norm.register_forward_hook(lambda module, inputs, output: -output)
+    check()
+    model = copy.deepcopy(model)
+    check()
+
+
+def test_graphs_follow_the_cache_as_it_grows():
+    model, draft = (optimize(each.cuda()) for each in tiny_pair())
+    for prompt in (PROMPT, random_prompt(0, 490), random_prompt(1, 1000), PROMPT):
+        end = len(prompt) + 40
+        assert judged(model, draft, prompt, Exact(), max_length=end).sequences[0].tolist() == greedy(model, prompt, end)
+
+
+def test_two_threads_share_captured_models():
+    model, draft = (optimize(each.cuda()) for each in tiny_pair())
+    prompts = [random_prompt(seed) for seed in range(8)]
+    with ThreadPoolExecutor(2) as pool:
+        outputs = list(pool.map(lambda prompt: judged(model, draft, prompt, Exact(), max_length=40), prompts))
+    assert [output.sequences[0].tolist() for output in outputs] == [greedy(model, prompt, 40) for prompt in prompts]

@@ -8,8 +8,9 @@ from transformers import AutoModelForCausalLM
 from judge_generate import Exact, optimize
 from judge_generate.runtime import export
 from judge_generate.runtime.cache import PreallocatedLayer
-from judge_generate.runtime.graph import GraphRunner, draft_runner
+from judge_generate.runtime.choose import draft_runner
 from judge_generate.runtime.kernels import PackedLinear, fbgemm_is_available
+from judge_generate.runtime.onnx_runner import OnnxRunner
 
 PROMPT = random_prompt(5)
 needs_fbgemm = pytest.mark.skipif(not fbgemm_is_available(), reason="needs FBGEMM")
@@ -96,5 +97,5 @@ def test_a_draft_that_cannot_be_exported_still_drafts(monkeypatch, tmp_path, cap
     model, draft = tiny_pair("gpt2")
     draft = optimize(draft, role="draft")
     assert "could not be exported" in caplog.text
-    assert not isinstance(draft_runner(draft, 1), GraphRunner)
+    assert not isinstance(draft_runner(draft, 1), OnnxRunner)
     assert judged(model, draft, PROMPT, Exact(), max_length=30).sequences[0].tolist() == greedy(model, PROMPT, 30)

@@ -11,7 +11,8 @@ from judge_generate import AutoJudgeTrainer, Exact, Judge, JudgeTrainingArgument
 from judge_generate.judge.files import BUNDLED
 from judge_generate.judge.identity import ModelIdentity
 from judge_generate.runtime import export
-from judge_generate.runtime.graph import GRAPH_ATTRIBUTE, GraphRunner, draft_runner
+from judge_generate.runtime.choose import draft_runner
+from judge_generate.runtime.onnx_runner import ONNX_ATTRIBUTE, OnnxRunner
 from judge_generate.runtime.runner import TorchRunner
 from judge_generate.tasks.task import encode_prompt
 
@@ -37,7 +38,7 @@ def tokenizer():
 def test_the_graph_follows_the_model_through_ragged_rows_rollback_and_growth(draft, tokenizer):
     tokens = tokenizer(" ".join(QUESTIONS * 8))["input_ids"]
     runners = draft_runner(draft, 2), TorchRunner(draft, 2)
-    assert isinstance(runners[0], GraphRunner)
+    assert isinstance(runners[0], OnnxRunner)
     for lengths in ([9, 4], [6, 150]):
         for runner in runners:
             for slot, length in enumerate(lengths):
@@ -51,7 +52,7 @@ def test_a_graph_that_disagrees_with_its_model_is_turned_down(draft):
     other = copy.deepcopy(draft)
     other.model.norm.weight.data *= 2
     with pytest.raises(export.ExportError, match="off the model's"):
-        export._check(getattr(other, GRAPH_ATTRIBUTE), other)
+        export._check(getattr(other, ONNX_ATTRIBUTE), other)
 
 
 def test_lossless_equals_plain_generate_up_to_a_stop_string(model, draft, tokenizer):

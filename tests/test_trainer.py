@@ -133,6 +133,16 @@ def test_prompts_with_a_wrong_answer_can_be_skipped(pair, tmp_path):
     assert kept.to_list() == [row for row in everything if right[row["prompt_id"]]]
 
 
+def test_long_responses_can_be_skipped_without_changing_other_labels(tmp_path):
+    pair = tiny_pair(eos_token_id=[EOS, 7, 9])
+    lengths = [len(greedy(pair[0], prompt, len(prompt) + LENGTH)) - len(prompt) for prompt in PROMPTS]
+    limit = sorted(lengths)[2]
+    everything = make_trainer(pair, tmp_path / "all").mine()
+    kept = make_trainer(pair, tmp_path / "short", skip_longer_than=limit).mine()
+    assert 0 < len(kept) < len(everything)
+    assert kept.to_list() == [row for row in everything if lengths[row["prompt_id"]] <= limit]
+
+
 def test_training_saves_a_judge_whose_measured_cost_is_what_generate_gives(pair, tmp_path):
     trainer = make_trainer(pair, tmp_path)
     judge = trainer.train()

@@ -84,5 +84,5 @@ def random_judge(model, draft, features=FEATURES, threshold=0.5, **fields):
 
 
 def judged(model, draft, prompt, judge, **arguments):
-    ids = torch.tensor([prompt], device=model.device)
+    ids = torch.tensor([prompt], device="cpu" if model.device.type == "meta" else model.device)
     return model.generate(ids, assistant_model=draft, judge=judge, return_dict_in_generate=True, **arguments)

@@ -83,7 +83,5 @@ def _cost(judge: Judge) -> str:
         return "What this threshold costs in quality has not been measured." if judge.threshold else "That is lossless."
     entry = measured[-1]
     low, high = (100 * bound for bound in entry["interval"])
-    return (
-        f"On {entry['prompts']} prompts ({entry['rows']}), accuracy with this judge was {100 * entry['drop']:.0f} points "
-        f"lower (95% interval: {low:.0f} to {high:.0f})."
-    )
+    right = f"{entry['judged']['right']} right with this judge and {entry['lossless']['right']} without it"
+    return f"Of {entry['prompts']} prompts ({entry['rows']}), {right} (drop, 95%: {low:.0f} to {high:.0f} points)."

@@ -73,14 +73,6 @@ def resolve_rule(
 
 def check_length(model: CausalLM, max_length: int) -> None:
     """Some rotary embeddings rescale with the length of the pass, so a window would change the tokens before it."""
-    config = compat.text_config(model)
-    rope = getattr(config, "rope_parameters", None) or {}
-    limits = {
-        "dynamic": getattr(config, "max_position_embeddings", None),
-        "longrope": rope.get("original_max_position_embeddings"),
-    }
-    limit = limits.get(rope.get("rope_type", "default"))
+    limit = compat.rotary_rescaling_length(model)
     if limit and max_length > limit:
-        raise unsupported(
-            f"Going past {limit} tokens with {rope['rope_type']} rotary scaling", "Lower `max_new_tokens`"
-        )
+        raise unsupported(f"Going past {limit} tokens with this model's rotary scaling", "Lower `max_new_tokens`")

@@ -8,7 +8,8 @@ from ..acceptance.rules import Rule
 from ..acceptance.verify import Draft, Verdict, verify
 from ..compat import CausalLM
 from ..drafters.model import JudgeCandidateGenerator
-from ..runtime.runner import Runner, TorchRunner, shared_length
+from ..runtime.choose import exact_runner
+from ..runtime.runner import Runner, shared_length
 from .rows import Round, Row
 from .window import choose_window
 
@@ -31,7 +32,7 @@ class Decoder:
         window: int | None = None,
     ) -> None:
         self.slots = len(drafter.runner.lengths)
-        self.target = TorchRunner(model, self.slots)
+        self.target = exact_runner(model, self.slots)
         self.drafter = drafter
         self.runners: tuple[Runner, ...] = (self.target, drafter.runner)
         self.stop_tokens = stop_tokens

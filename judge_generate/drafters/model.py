@@ -10,7 +10,7 @@ from transformers.generation.candidate_generator import CandidateGenerator
 from .. import compat
 from ..acceptance.verify import Draft
 from ..compat import CausalLM
-from ..runtime.graph import draft_runner
+from ..runtime.choose import draft_runner
 from ..runtime.runner import shared_length
 
 

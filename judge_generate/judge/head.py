@@ -65,13 +65,13 @@ class Judge(nn.Module):
 
     def check_models(self, model: CausalLM, assistant_model: CausalLM) -> None:
         self._check_model("target", self.config.target, ModelIdentity.of(model))
-        if "draft_state" in self.config.features:
-            self._check_model("draft", self.config.draft, ModelIdentity.of(assistant_model))
-        elif set(DRAFT_SIGNALS) & set(self.config.features) and not self.allow_finetune:
+        draft, features = ModelIdentity.of(assistant_model), self.config.features
+        if "draft_state" in features:
+            self._check_model("draft", self.config.draft, draft)
+        elif set(DRAFT_SIGNALS) & set(features) and not (self.allow_finetune or self.config.draft.is_same_model(draft)):
             # Probabilities mean the same whichever draft gives them, unlike hidden states.
-            if not self.config.draft.is_same_model(ModelIdentity.of(assistant_model)):
-                message = f"This judge was made with the draft {self.config.draft}. Its figures may not hold for yours."
-                warnings.warn(message, stacklevel=2)
+            message = f"This judge was made with the draft {self.config.draft}. Its figures may not hold for yours."
+            warnings.warn(message, stacklevel=2)
 
     def _check_model(self, role: str, expected: ModelIdentity, given: ModelIdentity) -> None:
         if expected.shape != given.shape:

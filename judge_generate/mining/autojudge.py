@@ -31,13 +31,15 @@ class AutoJudgeMiner:
         store: LabelStore,
         answer_of: Callable[[list[int]], Any],
         max_new_tokens: int,
-        skip_wrong_answers: bool,
+        skip_wrong_answers: bool = False,
+        skip_longer_than: int | None = None,
     ) -> None:
         self.decoder = decoder
         self.store = store
         self.answer_of = answer_of
         self.max_new_tokens = max_new_tokens
         self.skip_wrong_answers = skip_wrong_answers
+        self.longest_response = min(skip_longer_than or max_new_tokens, max_new_tokens)
         self.new_labels = 0
 
     def mine(self, examples: Sequence[Example], disable_tqdm: bool = False) -> None:
@@ -50,7 +52,11 @@ class AutoJudgeMiner:
     def _search(self, row: Row, example: Example, progress: tqdm) -> Job:
         search = self.store.load(example)
         if search is None:
+            # One token too many shows that a response is too long.
+            limit = row.max_length
+            row.max_length = min(limit, row.prompt_length + self.longest_response + 1)
             yield
+            row.max_length = limit
             search = self._begin(example, row.response)
             self.store.save(example, search)
         answer = self.answer_of(search.response)
@@ -80,6 +86,8 @@ class AutoJudgeMiner:
         progress.update()
 
     def _begin(self, example: Example, response: list[int]) -> Search:
+        if len(response) > self.longest_response:
+            return Search(response, "too_long")
         answer = self.answer_of(response)
         if answer is None:
             return Search(response, "no_answer")

@@ -25,7 +25,7 @@ class Search:
     """How far one prompt has got. Every label's context is a prefix of `response`."""
 
     response: list[int]
-    status: Literal["searching", "mined", "no_answer", "wrong_answer"] = "searching"
+    status: Literal["searching", "mined", "no_answer", "wrong_answer", "too_long"] = "searching"
     labels: list[Label] = field(default_factory=list)
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer
 
@@ -55,7 +54,7 @@ class WritePlan:
 
     slots: slice
     longest: int = 0
-    columns: Tensor | None = None  # [rows, width], given only when the rows differ in length
+    columns: Tensor | None = None  # [rows, width], for rows that differ in length
 
 
 class SlotLayer(CacheLayerMixin):
@@ -105,9 +104,6 @@ class SlotCache(Cache):
         self.slot_layers = [SlotLayer(self.plan, slots) for _ in range(layers)]
         super().__init__(layers=list(self.slot_layers))
 
-    def aim(self, first_slot: int, lengths: list[int], width: int, device: torch.device) -> None:
-        """Make the next pass append `width` tokens to slots that hold `lengths` tokens."""
-        self.plan.slots = slice(first_slot, first_slot + len(lengths))
-        self.plan.longest = max(lengths)
-        ragged = min(lengths) < max(lengths)
-        self.plan.columns = (torch.tensor(lengths)[:, None] + torch.arange(width)).to(device) if ragged else None
+    def aim(self, slots: slice, longest: int, columns: Tensor | None = None) -> None:
+        """Make the next pass attend to `longest` cached columns, and write after them or else at `columns`."""
+        self.plan.slots, self.plan.longest, self.plan.columns = slots, longest, columns

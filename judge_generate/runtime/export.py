@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerFast
 
 from .. import compat
 from ..compat import CausalLM
-from .graph import Graph, GraphRunner
+from .onnx_runner import OnnxGraph, OnnxRunner
 from .runner import Runner, TorchRunner, can_batch, can_roll_back
 
 logger = logging.getLogger(__name__)
@@ -31,12 +31,12 @@ class ExportError(Exception):
     pass
 
 
-def export_draft(model: CausalLM) -> Graph | None:
+def export_draft(model: CausalLM) -> OnnxGraph | None:
     """The model as a graph that was checked against it, or None where there is none to be had."""
     if model.num_parameters() < MIN_PARAMETERS or not (can_roll_back(model) and can_batch(model)):
         return None
     try:
-        graph = Graph(_build(model))
+        graph = OnnxGraph(_build(model))
         _check(graph, model)
     except Exception as error:  # ONNX Runtime's errors share no narrower base class
         logger.warning("The draft stays in PyTorch, which is slower, because it could not be exported: %s", error)
@@ -80,7 +80,7 @@ def _digest(model: CausalLM) -> str:
     return digest.hexdigest()[:32]
 
 
-def _check(graph: Graph, model: CausalLM) -> None:
+def _check(graph: OnnxGraph, model: CausalLM) -> None:
     """The builder restates each architecture, and may not know every option of this one."""
     tokens = torch.linspace(0, compat.text_config(model).vocab_size - 1, 16).long()[None]
 
@@ -88,6 +88,6 @@ def _check(graph: Graph, model: CausalLM) -> None:
         return runner.feed(tokens, states=True).states.float()
 
     expected = states(TorchRunner(model, 1))
-    error = ((states(GraphRunner(graph, model, 1)) - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
+    error = ((states(OnnxRunner(graph, model, 1)) - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
     if not error < MAX_STATE_ERROR:
         raise ExportError(f"the graph's hidden states are {error:.0%} off the model's.")

@@ -23,20 +23,18 @@ def ancestry(parents: Parents) -> Tensor:
     return sees
 
 
-def layout(lengths: Sequence[int], parents: Parents) -> tuple[Tensor, Tensor]:
-    """Place each row's tree after its cached tokens.
+def layout(cached: Tensor, sees: Tensor, columns: int) -> tuple[Tensor, Tensor]:
+    """Place each row's tree, given as its `ancestry`, after its `cached[row]` tokens.
 
     Returns the nodes' positions, `[rows, nodes]`, and how far back from each node each cache column lies,
     `[rows, nodes, columns]`, which is -1 where the node must not see the column.
     """
-    sees = ancestry(parents)
-    nodes = sees.shape[1]
-    cached = torch.tensor(lengths)[:, None]
-    positions = cached + sees.sum(-1) - 1
-    columns = torch.arange(max(lengths) + nodes)
-    distance = (positions[:, :, None] - columns).masked_fill((columns >= cached)[:, None], -1)
+    positions = cached[:, None] + sees.sum(-1) - 1
+    column = torch.arange(columns, device=cached.device)
+    distance = (positions[:, :, None] - column).masked_fill(column >= cached[:, None, None], -1)
     among_nodes = (positions[:, :, None] - positions[:, None]).masked_fill(~sees, -1)
-    return positions, distance.scatter(2, (cached + torch.arange(nodes))[:, None].expand_as(sees), among_nodes)
+    node_columns = cached[:, None, None] + column[: sees.shape[1]]
+    return positions, distance.scatter(2, node_columns.expand_as(sees), among_nodes)
 
 
 def additive_mask(distance: Tensor, sliding_window: int | None, dtype: torch.dtype) -> Tensor:

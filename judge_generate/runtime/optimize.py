@@ -8,9 +8,10 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from ..compat import CausalLM
 from .cache import PreallocatedLayer
+from .cuda_runner import CAPTURES_ATTRIBUTE, CapturePool
 from .export import export_draft
-from .graph import GRAPH_ATTRIBUTE
 from .kernels import fbgemm_is_available, is_linear, pack_linear_layers
+from .onnx_runner import ONNX_ATTRIBUTE
 
 ROLE_ATTRIBUTE = "judge_generate_role"
 
@@ -31,9 +32,12 @@ def optimize(model: CausalLM, role: Literal["target", "draft"] = "target") -> Ca
         raise ValueError("This model was optimized as a draft, which may have rounded its weights. Load it again.")
 
     model.eval()
-    if _is_dense_on_cpu(model):
+    devices = {weight.device for weight in model.parameters()}
+    if len(devices) == 1 and model.device.type == "cuda" and _is_dense(model):
+        setattr(model, CAPTURES_ATTRIBUTE, CapturePool())
+    elif devices == {torch.device("cpu")} and _is_dense(model):
         if role == "draft":
-            setattr(model, GRAPH_ATTRIBUTE, export_draft(model))
+            setattr(model, ONNX_ATTRIBUTE, export_draft(model))
             model.register_load_state_dict_post_hook(_drop_graph)
         if fbgemm_is_available():
             pack_linear_layers(model, may_round=role == "draft")
@@ -43,9 +47,12 @@ def optimize(model: CausalLM, role: Literal["target", "draft"] = "target") -> Ca
     return model
 
 
-def _is_dense_on_cpu(model: CausalLM) -> bool:
-    """Packing turns all other weights to float32, which would double a mixture of experts' memory."""
-    if getattr(model, "is_quantized", False) or any(weight.device.type != "cpu" for weight in model.parameters()):
+def _is_dense(model: CausalLM) -> bool:
+    """Whether the weights lie in plain linear layers, unlike a quantised model's or a mixture of experts'.
+
+    Packing turns all other weights to float32, doubling them, and a CUDA graph cannot follow routing done on the host.
+    """
+    if getattr(model, "is_quantized", False):
         return False
     linear = other = 0
     for module in model.modules():
@@ -68,4 +75,4 @@ def _preallocate_cache(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str
 
 def _drop_graph(model: nn.Module, incompatible_keys: Any) -> None:
     """The graph holds the old weights."""
-    setattr(model, GRAPH_ATTRIBUTE, None)
+    setattr(model, ONNX_ATTRIBUTE, None)

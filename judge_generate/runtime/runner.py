@@ -11,7 +11,7 @@ from transformers import DynamicCache
 from .. import compat
 from ..compat import CausalLM
 from .cache import SlotCache
-from .masks import Parents, additive_mask, chain, layout
+from .masks import Parents, additive_mask, ancestry, chain, layout
 
 MASKABLE_LAYERS = {"full_attention", "sliding_attention"}
 ROLLBACK_LAYERS = MASKABLE_LAYERS | {"chunked_attention"}
@@ -116,7 +116,8 @@ class TorchRunner(Runner):
                 f"{type(model).__name__} is not supported with `judge=` yet: rejected tokens can only be removed from "
                 "a decoder-only model whose state is a plain key-value cache. Use `generate` without `judge=`."
             )
-        super().__init__(slots, model.device)
+        # An offloaded model has no device of its own. accelerate moves its inputs.
+        super().__init__(slots, torch.device("cpu") if model.device.type == "meta" else model.device)
         self.model = model
         self.dtype = model.dtype
         layer_types = compat.layer_types(model)
@@ -144,29 +145,46 @@ class TorchRunner(Runner):
         self, tokens: Tensor, first_slot: int, counts: Sequence[int], parents: Parents | None, keep: int, states: bool
     ) -> Pass:
         rows, width = tokens.shape
-        lengths = self.lengths[first_slot : first_slot + rows]
-        self.cache.aim(first_slot, lengths, width, self.device)
-        inputs: dict[str, Any] = {"logits_to_keep": keep} if self.trims_logits else {}
-        if parents is not None or len(set(lengths)) > 1 or min(counts) < width:
-            inputs |= self._explicit_order(lengths, counts, parents or [chain(width)] * rows)
-        output = self.model(
-            input_ids=tokens, cache=self.cache, use_cache=True, output_hidden_states=states, return_dict=True, **inputs
-        )
-        logits = output.logits[:, -keep:].to(self.device)
-        return Pass(logits, output.hidden_states[-1][:, -keep:].to(self.device) if states else None)
-
-    def _explicit_order(self, lengths: list[int], counts: Sequence[int], parents: Parents) -> dict[str, Any]:
+        slots = slice(first_slot, first_slot + rows)
+        lengths = self.lengths[slots]
+        if parents is None and len(set(lengths)) == 1 and min(counts) == width:
+            self.cache.aim(slots, lengths[0])
+            return self._call_model(tokens, keep, states)
         if not self.can_batch:
             raise ValueError(
                 f"{type(self.model).__name__} cannot take token trees or rows of different lengths in one pass. Use "
                 'one row, or load it with attn_implementation="sdpa".'
             )
-        positions, distance = layout(lengths, parents)
-        # Padding could otherwise run off the end of a learned position table.
-        positions[torch.arange(positions.shape[1]) >= torch.tensor(counts)[:, None]] = 0
-        distance = distance.to(self.device)
+        sizes = torch.tensor([lengths, counts], device=self.device)
+        sees = ancestry(parents or [chain(width)] * rows).to(self.device)
+        return self._masked_pass(tokens, sizes, sees, slots, max(lengths) + width, keep, states)
+
+    def _masked_pass(
+        self, tokens: Tensor, sizes: Tensor, sees: Tensor, slots: slice, columns: int, keep: int, states: bool
+    ) -> Pass:
+        """A pass over `columns` cache columns, in which tensors alone say where each token goes.
+
+        `sizes` holds each row's cached length, and under it the row's count of real tokens.
+        """
+        cached, counts = sizes
+        node = torch.arange(tokens.shape[1], device=self.device)
+        self.cache.aim(slots, columns - len(node), cached[:, None] + node)
+        positions, distance = layout(cached, sees, columns)
         masks = {kind: additive_mask(distance, size, self.dtype) for kind, size in self.sliding_windows.items()}
-        return {
-            "position_ids": positions.to(self.device),
-            "attention_mask": masks if len(masks) > 1 else next(iter(masks.values())),
-        }
+        return self._call_model(
+            tokens,
+            keep,
+            states,
+            # Padding could otherwise run off the end of a learned position table.
+            position_ids=positions.masked_fill(node >= counts[:, None], 0),
+            attention_mask=masks if len(masks) > 1 else next(iter(masks.values())),
+        )
+
+    def _call_model(self, tokens: Tensor, keep: int, states: bool, **inputs: Any) -> Pass:
+        if self.trims_logits:
+            inputs["logits_to_keep"] = keep
+        output = self.model(
+            input_ids=tokens, cache=self.cache, use_cache=True, output_hidden_states=states, return_dict=True, **inputs
+        )
+        logits = output.logits[:, -keep:].to(self.device)
+        return Pass(logits, output.hidden_states[-1][:, -keep:].to(self.device) if states else None)

@@ -71,11 +71,9 @@ class AutoJudgeTrainer:
 
     def mine(self) -> Dataset:
         """One row for each mismatch. Goes on from whatever `output_dir` already holds."""
-        store = self._store()
-        miner = AutoJudgeMiner(
-            self._decoder(window=0), store, self._answer_of, self.args.max_new_tokens, self.args.skip_wrong_answers
-        )
-        miner.mine(self.train_examples, self.args.disable_tqdm)
+        store, args = self._store(), self.args
+        miner = AutoJudgeMiner(self._decoder(window=0), store, self._answer_of, args.max_new_tokens, **self._skips())
+        miner.mine(self.train_examples, args.disable_tqdm)
         searches = store.searches(self.train_examples)
         if unanswered := sum(search.status == "no_answer" for search in searches.values()):
             logger.warning(
@@ -120,7 +118,7 @@ class AutoJudgeTrainer:
     def compare_thresholds(
         self, thresholds: Sequence[float], dataset: Rows | None = None, name: str = "eval"
     ) -> list[dict[str, Any]]:
-        """What each threshold costs on whole responses to `dataset` (default: `eval_dataset`), strictest first.
+        """Each threshold's cost on whole responses to `dataset` (default: `eval_dataset`), strictest first.
 
         Outcomes are kept in `output_dir/name`, from where the comparison resumes.
         """
@@ -177,8 +175,11 @@ class AutoJudgeTrainer:
     def _task_settings(self) -> dict[str, Any]:
         return {"task": self.task.name, "max_new_tokens": self.args.max_new_tokens}
 
+    def _skips(self) -> dict[str, Any]:
+        return {"skip_wrong_answers": self.args.skip_wrong_answers, "skip_longer_than": self.args.skip_longer_than}
+
     def _mining_settings(self) -> dict[str, Any]:
-        return {"method": "autojudge", **self._task_settings(), "skip_wrong_answers": self.args.skip_wrong_answers}
+        return {"method": "autojudge", **self._task_settings(), **self._skips()}
 
     def _store(self) -> LabelStore:
         return LabelStore(self.output_dir / "labels", self.models, self._mining_settings())

@@ -12,12 +12,12 @@ from .. import compat
 from ..compat import CausalLM
 from .cache import with_room
 from .masks import Parents
-from .runner import Pass, Runner, TorchRunner
+from .runner import Pass, Runner
 
-GRAPH_ATTRIBUTE = "judge_generate_graph"
+ONNX_ATTRIBUTE = "judge_generate_onnx"
 
 
-class Graph:
+class OnnxGraph:
     """An exported draft. It holds no row's state, so threads and copies of the model can share it."""
 
     def __init__(self, path: Path) -> None:
@@ -33,13 +33,13 @@ class Graph:
         self.cache_names = [item.name for item in self.session.get_inputs() if item.name.startswith("past_key_values")]
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
-        return Graph, (self.path,)
+        return OnnxGraph, (self.path,)
 
 
-class GraphRunner(Runner):
+class OnnxRunner(Runner):
     prefill_chunk = 256  # the graph computes logits for every token that it reads
 
-    def __init__(self, graph: Graph, model: CausalLM, slots: int) -> None:
+    def __init__(self, graph: OnnxGraph, model: CausalLM, slots: int) -> None:
         super().__init__(slots, torch.device("cpu"))
         config = compat.text_config(model)
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
@@ -97,9 +97,3 @@ class GraphRunner(Runner):
 
 def _address(tensor: Tensor) -> tuple[str, int, type, tuple[int, ...], int]:
     return "cpu", 0, np.float32, tuple(tensor.shape), tensor.data_ptr()
-
-
-def draft_runner(model: CausalLM, slots: int) -> Runner:
-    """The fastest runner for a draft: its graph if `optimize` gave it one and it is still on the CPU."""
-    graph = getattr(model, GRAPH_ATTRIBUTE, None)
-    return GraphRunner(graph, model, slots) if graph and model.device.type == "cpu" else TorchRunner(model, slots)

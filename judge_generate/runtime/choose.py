@@ -1,0 +1,17 @@
+"""Picks the fastest runner that `optimize` has prepared for a model."""
+
+from ..compat import CausalLM
+from .cuda_runner import CAPTURES_ATTRIBUTE, CudaGraphRunner, can_capture
+from .onnx_runner import ONNX_ATTRIBUTE, OnnxRunner
+from .runner import Runner, TorchRunner
+
+
+def exact_runner(model: CausalLM, slots: int) -> TorchRunner:
+    """One that computes what the model does, as a target's must."""
+    pool = getattr(model, CAPTURES_ATTRIBUTE, None)
+    return CudaGraphRunner(model, slots, pool) if pool and can_capture(model) else TorchRunner(model, slots)
+
+
+def draft_runner(model: CausalLM, slots: int) -> Runner:
+    graph = getattr(model, ONNX_ATTRIBUTE, None)
+    return OnnxRunner(graph, model, slots) if graph and model.device.type == "cpu" else exact_runner(model, slots)

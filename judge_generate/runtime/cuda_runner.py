@@ -1,0 +1,135 @@
+"""Replays short passes as CUDA graphs. Launching their kernels one by one takes longer than running them."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import compat
+from ..compat import CausalLM
+from .cache import SlotCache
+from .masks import Parents, ancestry, chain
+from .runner import Pass, TorchRunner, can_batch
+
+CAPTURES_ATTRIBUTE = "judge_generate_captures"
+MAX_WIDTH = 16
+MIN_COLUMNS = 512  # attention spans the next power of two, so that one graph serves many lengths
+
+_capturing = threading.Lock()  # torch captures one graph at a time
+
+
+def can_capture(model: CausalLM) -> bool:
+    """A replay runs no Python, so it would miss an adapter's switches and a rotary embedding's rescaling."""
+    return (
+        model.device.type == "cuda"
+        and can_batch(model)
+        and compat.rotary_rescaling_length(model) is None
+        and not any(hasattr(module, "base_layer") for module in model.modules())
+    )
+
+
+@dataclass
+class Capture:
+    """The fixed tensors of one shape of pass."""
+
+    tokens: Tensor
+    sizes: Tensor
+    sees: Tensor
+    replay: tuple[torch.cuda.CUDAGraph, Pass] | None = None
+
+
+@dataclass
+class Workspace:
+    """A cache, and the graphs that are tied to its addresses and to those of the weights."""
+
+    signature: list[Any]
+    cache: SlotCache
+    captures: dict[tuple[int, ...], Capture] = field(default_factory=dict)
+    capacity: int = 0
+    memory: Any = None
+
+
+class CapturePool:
+    """Keeps the last call's workspace for the next. Calls that overlap get one each."""
+
+    def __init__(self) -> None:
+        self.idle: deque[Workspace] = deque(maxlen=1)
+
+    def take(self, fresh: Workspace) -> Workspace:
+        with suppress(IndexError):
+            if (used := self.idle.pop()).signature == fresh.signature:
+                return used
+        return fresh
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return CapturePool, ()  # a copy of the model has other addresses
+
+
+class CudaGraphRunner(TorchRunner):
+    def __init__(self, model: CausalLM, slots: int, pool: CapturePool) -> None:
+        super().__init__(model, slots)
+        self.workspace = pool.take(Workspace([slots, *_signature(model)], self.cache))
+        self.cache = self.workspace.cache
+        for buffer in self.buffers():
+            buffer.zero_()  # an earlier call's overflow must not reach this one
+        weakref.finalize(self, pool.idle.append, self.workspace)
+
+    # Buffers outlive the call, and those made in inference mode could not be written outside it.
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _forward(
+        self, tokens: Tensor, first_slot: int, counts: Sequence[int], parents: Parents | None, keep: int, states: bool
+    ) -> Pass:
+        rows, width = tokens.shape
+        if parents is not None or first_slot or width > MAX_WIDTH:
+            return super()._forward(tokens, first_slot, counts, parents, keep, states)
+        lengths = self.lengths[:rows]
+        columns = max(MIN_COLUMNS, 1 << (max(lengths) + width - 1).bit_length())
+        self._forget_if_buffers_moved()
+        shape = (rows, width, columns, keep, states)
+        capture = self.workspace.captures.get(shape)
+        is_first_of_shape = capture is None
+        if capture is None:
+            sees = ancestry([chain(width)] * rows).to(self.device)
+            capture = Capture(tokens.new_empty(rows, width), tokens.new_empty(2, rows), sees)
+        capture.tokens.copy_(tokens)
+        capture.sizes.copy_(torch.tensor([lengths, counts]), non_blocking=True)
+        arguments = (capture.tokens, capture.sizes, capture.sees, slice(0, rows), columns, keep, states)
+
+        # The first pass warms up and grows the buffers. It also spares a capture for a shape that never recurs.
+        if is_first_of_shape:
+            result = self._masked_pass(*arguments)
+            self._forget_if_buffers_moved()
+            self.workspace.captures[shape] = capture
+            return result
+        if capture.replay is None:
+            graph = torch.cuda.CUDAGraph()
+            with _capturing, torch.cuda.device(self.device):
+                stream = torch.cuda.Stream()
+                with torch.cuda.graph(graph, self.workspace.memory, stream, capture_error_mode="thread_local"):
+                    capture.replay = graph, self._masked_pass(*arguments)
+            self.workspace.memory = graph.pool()
+        graph, result = capture.replay
+        graph.replay()
+        # The graphs share their memory, so the next replay overwrites these.
+        return Pass(result.logits.clone(), None if result.states is None else result.states.clone())
+
+    def _forget_if_buffers_moved(self) -> None:
+        first = self.cache.slot_layers[0].buffers
+        capacity = first[0].shape[2] if first else 0
+        if capacity != self.workspace.capacity:
+            self.workspace.captures, self.workspace.capacity, self.workspace.memory = {}, capacity, None
+
+
+def _signature(model: CausalLM) -> list[Any]:
+    """Changes whenever a graph captured earlier might compute something else than the model now does."""
+    modules = [
+        (id(module), module.training, *module._forward_hooks, *module._forward_pre_hooks) for module in model.modules()
+    ]
+    return [torch.is_autocast_enabled("cuda"), modules, [weight.data_ptr() for weight in model.parameters()]]

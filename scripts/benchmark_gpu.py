@@ -1,0 +1,82 @@
+"""Times the loop on a CUDA GPU, at the shapes of Llama 3.1 8B and 3.2 1B, with RANDOM weights.
+
+The weights are arranged so that the draft agrees with the target on a set share of tokens. So this measures what a
+round costs, and says nothing about acceptance or quality.
+"""
+
+import argparse
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from judge_generate import Judge, JudgeConfig, optimize
+from judge_generate.evaluation.speed import settings_to_compare, speed_table, time_request, tokens_per_second
+from judge_generate.features import DEFAULT_FEATURES
+from judge_generate.judge.identity import ModelIdentity
+
+VOCAB = 128256
+TARGET_SHAPE = dict(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32)
+DRAFT_SHAPE = dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16)
+WINDOW = 5
+
+
+@torch.no_grad()
+def random_model(shape, successors):
+    """A model that follows token `i` with `successors[i]`, because the embedding outweighs all that layers add."""
+    config = LlamaConfig(vocab_size=VOCAB, num_attention_heads=32, num_key_value_heads=8, eos_token_id=None, **shape)
+    config.max_position_embeddings = 131072
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    embedding = model.get_input_embeddings().weight
+    model.lm_head.weight[successors] = embedding
+    embedding *= 4096
+    return model
+
+
+def judge_that_keeps_nothing(model, draft):
+    config = JudgeConfig(ModelIdentity.of(model), ModelIdentity.of(draft), list(DEFAULT_FEATURES), threshold=0.1)
+    zeros = torch.zeros(config.width)
+    return Judge(config, {"mean": zeros, "scale": zeros + 1, "weight": zeros, "bias": torch.tensor(0.0)})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=5)
+    parser.add_argument("--prompt-tokens", type=int, default=100)
+    parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument("--agreement", type=float, default=0.8)
+    options = parser.parse_args()
+
+    torch.manual_seed(0)
+    successors = torch.randperm(VOCAB)
+    guesses, wrong = successors.clone(), (torch.rand(VOCAB) > options.agreement).nonzero()[:, 0]
+    guesses[wrong] = successors[wrong.roll(1)]
+    model, draft = random_model(TARGET_SHAPE, successors), random_model(DRAFT_SHAPE, guesses)
+    prompts = torch.randint(VOCAB, (options.requests, options.prompt_tokens)).tolist()
+    timings = {}
+
+    def measure(name, **arguments):
+        # The first turn is left out: it pays for every new shape once.
+        for _ in range(2):
+            timings[name] = [
+                time_request(model, p, max_new_tokens=options.max_new_tokens, **arguments) for p in prompts
+            ]
+        speeds = [tokens_per_second([each]) for each in timings[name]]
+        print(f"{name}: {min(speeds):.1f} to {max(speeds):.1f} tokens a second", flush=True)
+
+    draft.generation_config.update(num_assistant_tokens=WINDOW, assistant_confidence_threshold=0.0)
+    ours = settings_to_compare(draft, judge_that_keeps_nothing(model, draft))
+    measure("stock plain")
+    measure("stock assisted", assistant_model=draft)
+    measure("no optimize()", num_assistant_tokens=WINDOW, **ours["lossless"])
+    optimize(model), optimize(draft, role="draft")
+    measure("lossless", num_assistant_tokens=WINDOW, **ours["lossless"])
+    measure("idle judge", num_assistant_tokens=WINDOW, **ours["judged"])
+    print(f"\nRandom weights on {torch.cuda.get_device_name()}, torch {torch.__version__}\n\n{speed_table(timings)}")
+    for name in ("no optimize()", "lossless", "idle judge"):
+        seconds, rounds = sum(each.seconds for each in timings[name]), sum(each.rounds for each in timings[name])
+        print(f"{name}: {1000 * seconds / rounds:.1f} ms a round, prefill included")
+
+
+if __name__ == "__main__":
+    main()
