@@ -32,7 +32,9 @@ def main():
         assistant_model=optimize(load_model(DEMO_DRAFT), role="draft"),
         processing_class=AutoTokenizer.from_pretrained(DEMO_TARGET),
         task="gsm8k",
-        args=JudgeTrainingArguments(options.output_dir, max_new_tokens=200, batch_size=12, skip_wrong_answers=True, skip_longer_than=100),
+        args=JudgeTrainingArguments(
+            options.output_dir, max_new_tokens=200, batch_size=12, skip_wrong_answers=True, skip_longer_than=100
+        ),
         train_dataset=short.take(options.mining_rows),
     )
     print(trainer.train().config.training)

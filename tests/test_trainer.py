@@ -173,6 +173,7 @@ def test_training_saves_a_judge_whose_measured_cost_is_what_generate_gives(pair,
     [
         (dict(rows=[]), "no rows"),
         (dict(rows=[{"text": "3"}]), r"Row 0 needs text.*\['text'\]"),
+        (dict(rows=[{"prompt": "3"}, {"prompt": " "}]), "Row 1 needs text"),
         (dict(rows=["3"]), "must be dicts"),
         (dict(task="gsm9k"), "gsm8k"),
         (dict(max_new_tokens=5000), "read at most 2048"),

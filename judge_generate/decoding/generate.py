@@ -1,12 +1,20 @@
 """`generate` with a judge: transformers prepares the call, and our loop decodes it."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import Tensor
-from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
+from transformers import (
+    EosTokenCriteria,
+    GenerationConfig,
+    GenerationMixin,
+    MaxLengthCriteria,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..acceptance.rules import Rule
@@ -16,18 +24,23 @@ from .arguments import check_length, checked_config, fixed_window, resolve_rule,
 from .loop import Decoder
 from .rows import JudgeStats, Row
 
+POSITIONAL_NAMES = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
+
 
 @dataclass
 class JudgedOutput(GenerateDecoderOnlyOutput):
     judge_stats: JudgeStats | None = None
 
 
-def generate(model: CausalLM, inputs: Tensor | None = None, **arguments: Any) -> Any:
-    """`model.generate(inputs, judge=..., ...)`, whether or not the keyword is installed."""
-    return generate_through(model.generate, model, {"inputs": inputs, **arguments})
+def generate(model: CausalLM, *args: Any, **kwargs: Any) -> Any:
+    """`model.generate(..., judge=...)`, whether or not the keyword is installed."""
+    return generate_through(model.generate, model, args, kwargs)
 
 
-def generate_through(stock_generate: Callable[..., Any], model: CausalLM, arguments: dict[str, Any]) -> Any:
+def generate_through(
+    stock_generate: Callable[..., Any], model: CausalLM, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    arguments = dict(**dict(zip(POSITIONAL_NAMES, args, strict=False)), **kwargs)
     judge, threshold = arguments.pop("judge", None), arguments.pop("judge_threshold", None)
     if judge is None:
         if threshold is not None:
@@ -75,7 +88,7 @@ class _Call:
             raise unsupported(type(logits_processor[0]).__name__, "Leave out the setting that adds it")
 
         # The loop checks length and stop tokens itself, without a trip to the device.
-        max_length = stopping_criteria.max_length
+        max_length = stopping_criteria.max_length or generation_config.max_length
         check_length(model, max_length)
         eos_criteria = [each for each in stopping_criteria if type(each) is EosTokenCriteria]
         stop_tokens = {token for each in eos_criteria for token in each.eos_token_id.flatten().tolist()}

@@ -1,7 +1,6 @@
 """Makes `judge=` a keyword of every model's `generate`."""
 
 import functools
-import inspect
 from typing import Any
 
 from transformers import GenerationMixin
@@ -17,14 +16,12 @@ def install() -> None:
     stock: Any = GenerationMixin.generate
     if hasattr(stock, STOCK):
         return
-    positional_names = list(inspect.signature(stock).parameters)[1:]
 
     @functools.wraps(stock)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         if KEYWORDS.isdisjoint(kwargs):
             return stock(self, *args, **kwargs)
-        arguments = dict(**dict(zip(positional_names, args, strict=False)), **kwargs)
-        return generate_through(functools.partial(stock, self), self, arguments)
+        return generate_through(functools.partial(stock, self), self, args, kwargs)
 
     setattr(generate, STOCK, stock)
     GenerationMixin.generate = generate  # type: ignore[method-assign]

@@ -53,6 +53,8 @@ class JudgeConfig:
     def load(cls, path: Path) -> "JudgeConfig":
         fields = read_versioned(path, FORMAT, FORMAT_VERSION)
         try:
-            return cls(**fields | {role: ModelIdentity(**fields[role]) for role in ("target", "draft")})
+            for role in ("target", "draft"):
+                fields[role] = ModelIdentity(**fields[role])
+            return cls(**fields)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error!r}). Restore it, or save the judge again.") from error

@@ -5,7 +5,7 @@ finish. If the answer stays, the mismatch is unimportant and the search goes on 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -116,8 +116,8 @@ class AutoJudgeMiner:
             tokens=torch.tensor(tokens[-1:]),
             target_logits=target.logits[:, 0].cpu(),
             draft_logits=draft.logits[:, 0].cpu(),
-            target_state=target.states[:, 1].cpu(),
-            draft_state=draft.states[:, 1].cpu(),
+            target_state=cast(Tensor, target.states)[:, 1].cpu(),
+            draft_state=cast(Tensor, draft.states)[:, 1].cpu(),
         )
         return {name: mismatch.features([name]) for name in FEATURES}
 

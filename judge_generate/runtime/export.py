@@ -8,6 +8,7 @@ import tempfile
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 import torch
 from filelock import FileLock
@@ -17,7 +18,7 @@ from transformers import PreTrainedTokenizerFast
 
 from .. import compat
 from ..compat import CausalLM
-from .onnx_runner import OnnxGraph, OnnxRunner
+from .onnx_runner import OnnxGraph, OnnxRunner, opt_out_of_telemetry
 from .runner import Runner, TorchRunner, can_batch, can_roll_back
 
 logger = logging.getLogger(__name__)
@@ -67,6 +68,7 @@ def _run_builder(builder: Path, model: CausalLM, scratch: Path) -> None:
     folders = ["-i", scratch / "model", "-o", scratch / "graph", "-c", scratch / "cache"]
     # It is a script, whose imports work only from its own folder.
     command = [sys.executable, builder, *folders, *BUILDER_ARGUMENTS]
+    opt_out_of_telemetry()
     result = subprocess.run([str(part) for part in command], capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise ExportError(result.stderr.strip().rpartition("\n")[2])
@@ -85,7 +87,7 @@ def _check(graph: OnnxGraph, model: CausalLM) -> None:
     tokens = torch.linspace(0, compat.text_config(model).vocab_size - 1, 16).long()[None]
 
     def states(runner: Runner) -> torch.Tensor:
-        return runner.feed(tokens, states=True).states.float()
+        return cast(torch.Tensor, runner.feed(tokens, states=True).states).float()
 
     expected = states(TorchRunner(model, 1))
     error = ((states(OnnxRunner(graph, model, 1)) - expected).norm(dim=-1) / expected.norm(dim=-1)).median()

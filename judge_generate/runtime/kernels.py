@@ -28,22 +28,21 @@ def fbgemm_is_available() -> bool:
 
 class PackedLinear(nn.Module):
     """An inference-only linear layer. It saves as the layer that it replaced, and turns back into it when it is
-    moved, cast or given new weights."""
+    moved or cast, or when anything asks for its weight."""
 
     def __init__(self, layer: nn.Linear | Conv1D) -> None:
         super().__init__()
         self.transposed = isinstance(layer, Conv1D)
-        weight = layer.weight.detach().float()
+        weight: Tensor = layer.weight.detach().float()
         weight = weight.T.contiguous() if self.transposed else weight
         self.out_features, self.in_features = weight.shape
         self.bias = None if layer.bias is None else layer.bias.detach().float().clone()
         self.packed = torch.ops.quantized.linear_prepack_fp16(weight, self.bias)
 
     @property
-    def weight(self) -> Tensor:
-        """An unpacked copy."""
-        weight = torch.ops.quantized.linear_unpack_fp16(self.packed)[0]
-        return weight.T.contiguous() if self.transposed else weight
+    def weight(self) -> Any:
+        # The caller may write to it, as merging an adapter does, and a copy would lose that in silence.
+        return self._turn_back().weight
 
     def forward(self, hidden: Tensor) -> Tensor:
         return torch.ops.quantized.linear_dynamic_fp16(hidden, self.packed)
@@ -55,7 +54,8 @@ class PackedLinear(nn.Module):
         sizes = self.in_features, self.out_features
         with torch.device("meta"):
             layer: Any = Conv1D(*reversed(sizes)) if self.transposed else nn.Linear(*sizes)
-        layer.weight = nn.Parameter(self.weight)
+        weight = torch.ops.quantized.linear_unpack_fp16(self.packed)[0]
+        layer.weight = nn.Parameter(weight.T.contiguous() if self.transposed else weight)
         layer.bias = None if self.bias is None else nn.Parameter(self.bias)
         return layer
 

@@ -1,5 +1,6 @@
 """Runs a draft as one ONNX Runtime graph. A small model's step is otherwise mostly Python overhead."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,18 @@ from .runner import Pass, Runner
 ONNX_ATTRIBUTE = "judge_generate_onnx"
 
 
+def opt_out_of_telemetry() -> None:
+    """ONNX Runtime reports to Microsoft unless this is set when it starts. Child processes inherit it."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
 class OnnxGraph:
     """An exported draft. It holds no row's state, so threads and copies of the model can share it."""
 
     def __init__(self, path: Path) -> None:
+        opt_out_of_telemetry()
         import onnxruntime
 
-        onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         # Idle threads would otherwise spin on the cores that the target needs next.

@@ -40,11 +40,12 @@ def read_examples(dataset: Iterable[Mapping[str, Any]], task: Task, tokenizer: A
         if not isinstance(row, Mapping):
             raise ValueError(f"A dataset's rows must be dicts, such as {{'prompt': ...}}. Row {number} is {row!r:.60}.")
         prompt = next((row[column] for column in columns if row.get(column)), None)
-        if not isinstance(prompt, str | list):
+        tokens = encode_prompt(tokenizer, prompt) if isinstance(prompt, str | list) else []
+        if not tokens:
             raise ValueError(f"Row {number} needs text in one of the columns {columns}. Its columns are {list(row)}.")
         reference = row.get(task.reference_column) if task.reference_column else None
         answer = None if reference is None else task.answer(str(reference))
-        examples.append(Example(number, encode_prompt(tokenizer, prompt), answer))
+        examples.append(Example(number, tokens, answer))
     if not examples:
         raise ValueError("The dataset has no rows.")
     return examples

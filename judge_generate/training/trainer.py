@@ -164,8 +164,8 @@ class AutoJudgeTrainer:
             return self.task.answer(text)
         except Exception as error:
             raise ValueError(
-                f"The task {self.task.name!r} raised {error!r} on the response {text!r:.300}. Make it return None where "
-                "it finds no answer. Finished work is kept."
+                f"The task {self.task.name!r} raised {error!r} on the response {text!r:.300}. Make it return None "
+                "where it finds no answer."
             ) from error
 
     def _control_tokens(self) -> list[int]:

@@ -1,0 +1,97 @@
+"""Times stock transformers and judge_generate side by side on GSM8K test prompts, prefill included."""
+
+import argparse
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from gsm8k_rows import DATA_HELP, load_gsm8k
+from tqdm.auto import tqdm
+
+from judge_generate import Judge, optimize
+from judge_generate.cli.generate import DEMO_DRAFT, DEMO_TARGET, load_model
+from judge_generate.cli.main import positive_integer
+from judge_generate.evaluation.intervals import bootstrap
+from judge_generate.evaluation.speed import settings_to_compare, speed_table, time_request, tokens_per_second
+from judge_generate.tasks.task import encode_prompt
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help=DATA_HELP)
+    parser.add_argument("--model", default=DEMO_TARGET)
+    parser.add_argument("--assistant-model", default=DEMO_DRAFT)
+    parser.add_argument("--judge", help="default: the bundled one")
+    parser.add_argument("--dtype", default="auto", help="in which the models are loaded (default: the checkpoint's)")
+    parser.add_argument("--prompts", type=positive_integer, default=20, help="for lossless and judged decoding")
+    parser.add_argument("--slow-prompts", type=positive_integer, default=3, help="for the other settings")
+    parser.add_argument("--max-new-tokens", type=positive_integer, default=128)
+    parser.add_argument("--output", type=Path, help="write every request's timing to this JSON file")
+    return parser.parse_args()
+
+
+def measure(model, prompts, settings, max_new_tokens):
+    """The settings take turns, so that a slow spell of the machine falls on all of them."""
+    timings = {name: [] for name in settings}
+    for arguments in settings.values():
+        time_request(model, prompts[0][:4], max_new_tokens=4, **arguments)
+    for prompt in tqdm(prompts, desc=", ".join(settings), unit="prompt"):
+        for name, arguments in settings.items():
+            timings[name].append(time_request(model, prompt, max_new_tokens=max_new_tokens, **arguments))
+    return timings
+
+
+def compare(timings, name, baseline):
+    """The ratio of tokens a second, on the prompts that both settings ran."""
+    shared = min(len(timings[name]), len(timings[baseline]))
+
+    def ratio(indices):
+        ours, theirs = (tokens_per_second([timings[each][i] for i in indices]) for each in (name, baseline))
+        return ours / theirs
+
+    low, high = bootstrap(ratio, shared)
+    return f"{name} / {baseline}: {ratio(range(shared)):.2f}x (95%: {low:.2f} to {high:.2f}; {shared} prompts)"
+
+
+def main():
+    options = parse_options()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    prompts = [
+        encode_prompt(tokenizer, row["question"]) for row in load_gsm8k("test", options.data).take(options.prompts)
+    ]
+    few, length = prompts[: options.slow_prompts], options.max_new_tokens
+    model, draft = (load_model(name, options.dtype) for name in (options.model, options.assistant_model))
+    judge = Judge.from_pretrained(options.judge) if options.judge else Judge.for_model(model)
+    judge.check_models(model, draft)
+
+    # optimize() works in place, so the stock settings go first.
+    timings = measure(model, few, {"stock plain": {}, "stock assisted": {"assistant_model": draft}}, length)
+    best_stock = max(timings, key=lambda name: tokens_per_second(timings[name]))
+    start = time.perf_counter()
+    model, draft = optimize(model), optimize(draft, role="draft")
+    start_up = time.perf_counter() - start
+    ours = settings_to_compare(draft, judge)
+    timings |= measure(model, few, {"plain": ours.pop("plain")}, length)
+    timings |= measure(model, prompts, ours, length)
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    summary = [
+        compare(timings, "plain", best_stock),
+        compare(timings, "lossless", best_stock),
+        compare(timings, "judged", "lossless"),
+        f"optimize(): {start_up:.0f} s. Peak resident memory: {peak / 1e9:.1f} GB.",
+        f"{model.device}, {torch.get_num_threads()} threads, torch {torch.__version__}, transformers "
+        f"{transformers.__version__}, threshold {judge.threshold:.3g}, at most {length} new tokens.",
+    ]
+    print(speed_table(timings), "", *summary, sep="\n")
+    if options.output:
+        requests = {name: [each._asdict() for each in runs] for name, runs in timings.items()}
+        options.output.write_text(json.dumps({"summary": summary, "requests": requests}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
