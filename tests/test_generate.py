@@ -162,6 +162,7 @@ def test_other_refusals_name_their_cause(pair):
         (dict(assistant_model=None), "assistant_model"),
         (dict(assistant_model=tiny_model(vocab_size=50)), "vocabulary of 50"),
         (dict(assistant_model=tiny_model("mamba", hidden_size=8, num_hidden_layers=1)), "MambaForCausalLM"),
+        (dict(assistant_model=tiny_model("openai-gpt", n_embd=8, n_layer=1, n_head=1)), "OpenAIGPT"),
         (dict(judge=True), "must be a Judge"),
         (dict(judge_threshold=0.5), "no meaning for Exact"),
         (dict(judge=None, judge_threshold=0.5), "needs a `judge`"),

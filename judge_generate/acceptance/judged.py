@@ -1,5 +1,7 @@
 """The rule that asks a trained judge."""
 
+import copy
+
 from torch import Tensor
 
 from ..features import Mismatches
@@ -15,4 +17,6 @@ class JudgeRule(Rule):
         self.strict_tokens = judge.config.strict_tokens
 
     def risk(self, mismatches: Mismatches) -> Tensor:
+        if self.judge.bias.device != mismatches.tokens.device:
+            self.judge = copy.deepcopy(self.judge).to(mismatches.tokens.device)  # the caller's stays where it is
         return self.judge(mismatches.features(self.judge.config.features))

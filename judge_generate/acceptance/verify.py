@@ -60,16 +60,17 @@ def verify(
 
 
 def _gather(draft: Draft, target: Pass, places: list[tuple[int, int, int]]) -> Mismatches:
-    rows, nodes, parents = torch.tensor(places).T
-    device = target.logits.device
     if draft.logits is None:
         raise ValueError("A judge needs a drafter that gives logits.")
+    device = target.logits.device
+    rows, nodes, parents = torch.tensor(places, device=device).T
+    drafted = rows.to(draft.tokens.device), (nodes - 1).to(draft.tokens.device)
     return Mismatches(
-        tokens=draft.tokens[rows, nodes - 1].to(device),
+        tokens=draft.tokens[drafted].to(device),
         target_logits=target.logits[rows, parents],
-        draft_logits=draft.logits[rows, nodes - 1].to(device),
+        draft_logits=draft.logits[drafted].to(device),
         target_state=None if target.states is None else target.states[rows, nodes],
-        draft_state=None if draft.states is None else draft.states[rows, nodes - 1].to(device),
+        draft_state=None if draft.states is None else draft.states[drafted].to(device),
     )
 
 

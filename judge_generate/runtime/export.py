@@ -46,6 +46,7 @@ def export_draft(model: CausalLM) -> OnnxGraph | None:
 
 
 def _build(model: CausalLM) -> Path:
+    opt_out_of_telemetry()
     package = find_spec("onnxruntime_genai")
     if package is None or package.origin is None:
         raise ExportError("onnxruntime-genai is missing. Install judge_generate with its `cpu` extra.")
@@ -68,7 +69,6 @@ def _run_builder(builder: Path, model: CausalLM, scratch: Path) -> None:
     folders = ["-i", scratch / "model", "-o", scratch / "graph", "-c", scratch / "cache"]
     # It is a script, whose imports work only from its own folder.
     command = [sys.executable, builder, *folders, *BUILDER_ARGUMENTS]
-    opt_out_of_telemetry()
     result = subprocess.run([str(part) for part in command], capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise ExportError(result.stderr.strip().rpartition("\n")[2])

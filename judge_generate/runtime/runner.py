@@ -35,6 +35,13 @@ def can_roll_back(model: CausalLM) -> bool:
     )
 
 
+def _cannot_roll_back(model: CausalLM) -> ValueError:
+    return ValueError(
+        f"{type(model).__name__} is not supported with `judge=` yet: rejected tokens can only be removed from a "
+        "decoder-only model whose state is a plain key-value cache. Use `generate` without `judge=`."
+    )
+
+
 def can_batch(model: CausalLM) -> bool:
     """Whether one pass can hold rows of different lengths, or a tree."""
     return compat.accepts_custom_masks(model) and set(compat.layer_types(model)) <= MASKABLE_LAYERS
@@ -112,10 +119,7 @@ class TorchRunner(Runner):
 
     def __init__(self, model: CausalLM, slots: int) -> None:
         if not can_roll_back(model):
-            raise ValueError(
-                f"{type(model).__name__} is not supported with `judge=` yet: rejected tokens can only be removed from "
-                "a decoder-only model whose state is a plain key-value cache. Use `generate` without `judge=`."
-            )
+            raise _cannot_roll_back(model)
         # An offloaded model has no device of its own. accelerate moves its inputs.
         super().__init__(slots, torch.device("cpu") if model.device.type == "meta" else model.device)
         self.model = model
@@ -186,5 +190,7 @@ class TorchRunner(Runner):
         output = self.model(
             input_ids=tokens, cache=self.cache, use_cache=True, output_hidden_states=states, return_dict=True, **inputs
         )
+        if not self.cache.slot_layers[0].is_initialized:  # some models take a cache and ignore it
+            raise _cannot_roll_back(self.model)
         logits = output.logits[:, -keep:].to(self.device)
         return Pass(logits, output.hidden_states[-1][:, -keep:].to(self.device) if states else None)
