@@ -3,11 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .acceptance.rules import Exact
+from .acceptance.guards import Guards
+from .acceptance.rules import Divergence, Exact, Margin, Rule, TopK
 from .decoding.generate import generate
 from .decoding.hook import install, uninstall
 from .decoding.rows import JudgeStats
 from .drafters.model import JudgeCandidateGenerator
+from .features import Mismatches
 from .judge.config import JudgeConfig
 from .judge.head import Judge
 from .runtime.optimize import optimize
@@ -19,13 +21,19 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AutoJudgeTrainer",
+    "Divergence",
     "Exact",
+    "Guards",
     "Judge",
     "JudgeCandidateGenerator",
     "JudgeConfig",
     "JudgeStats",
     "JudgeTrainingArguments",
+    "Margin",
+    "Mismatches",
+    "Rule",
     "Task",
+    "TopK",
     "generate",
     "install",
     "optimize",

@@ -1,14 +1,18 @@
 """Every private or undocumented transformers name that we use."""
 
+import inspect
 import sys
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import GenerationConfig
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 # A causal LM, or a wrapper that forwards attributes to one (PEFT, torch.compile). They share no base class.
 CausalLM = Any
+# A recurrent layer's tensors, by kind ("conv" or "recurrent") and number.
+LayerState = dict[tuple[str, int], Tensor]
 
 
 def text_config(model: CausalLM) -> Any:
@@ -30,17 +34,40 @@ def layer_types(model: CausalLM) -> list[str]:
     return get_layer_types_and_kwargs(text_config(model))[0]
 
 
-def keeps_only_keys_and_values(model: CausalLM) -> bool:
+def layer_settings(model: CausalLM) -> list[dict[str, Any]]:
+    """What each layer's cache is built with."""
+    return get_layer_types_and_kwargs(text_config(model))[1]
+
+
+def uses_standard_cache(model: CausalLM) -> bool:
     return model._supports_default_dynamic_cache()
+
+
+def forgets_state_in_long_passes(model: CausalLM) -> bool:
+    """Mamba-1's scan starts from zeros whenever it reads several tokens, whatever the cache holds."""
+    return any(hasattr(sys.modules.get(type(each).__module__), "mamba_selective_scan") for each in model.modules())
+
+
+def adapter_rewrites_inputs(model: CausalLM) -> bool:
+    """PEFT's prompt tuning and activated LoRA work on the inputs that the stock loop prepares."""
+    owner = getattr(model.prepare_inputs_for_generation, "__self__", model)
+    return any(
+        adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)
+        for adapter in getattr(owner, "peft_config", {}).values()
+    )
 
 
 def accepts_custom_masks(model: CausalLM) -> bool:
     """Whether attention takes order from `position_ids` and a 4D mask alone, unlike ALiBi or FlashAttention."""
-    return model.is_backend_compatible() and text_config(model)._attn_implementation in ("sdpa", "eager")
+    # Recurrent layers keep a model from being backend compatible, though its attention is the usual one.
+    is_usual = model.is_backend_compatible() or "linear_attention" in layer_types(model)
+    return is_usual and text_config(model)._attn_implementation in ("sdpa", "eager")
 
 
-def accepts_logits_to_keep(model: CausalLM) -> bool:
-    return model._supports_logits_to_keep()
+def accepts(model: CausalLM, argument: str) -> bool:
+    # A wrapper forwards this method, but has a `forward` of its own.
+    inner = model.get_input_embeddings.__self__
+    return argument in inspect.signature(inner.forward).parameters
 
 
 def default_generation_settings() -> dict[str, Any]:
@@ -57,5 +84,56 @@ def merged_generation_config(
 
 
 def stop_token_ids(generation_config: GenerationConfig) -> frozenset[int]:
-    ids = generation_config.eos_token_id
+    return _ids(generation_config.eos_token_id)
+
+
+def special_token_ids(config: GenerationConfig) -> frozenset[int]:
+    return stop_token_ids(config) | _ids(config.bos_token_id) | _ids(config.pad_token_id)
+
+
+def _ids(ids: Any) -> frozenset[int]:
     return frozenset() if ids is None else frozenset(torch.as_tensor(ids).flatten().tolist())
+
+
+def mask_length(prepared_config: GenerationConfig, input_ids: Tensor) -> int:
+    """`generate` drops an attention mask that is all ones, and keeps only its length."""
+    return getattr(prepared_config, "_mask_length", input_ids.shape[-1])
+
+
+def padding_after_the_end(prepared_config: Any, criteria: list[Any]) -> int | None:
+    """Plain `generate` pads finished rows only if it has an end-of-sequence token."""
+    pad_token = prepared_config._pad_token_tensor
+    return int(pad_token) if pad_token is not None and any(hasattr(each, "eos_token_id") for each in criteria) else None
+
+
+def read_state(layer: Any, tokens_ago: int = 0) -> LayerState:
+    """A recurrent cache layer's state, or nothing if it has no record of that time."""
+    state = {}
+    for index in range(layer.number_of_states):
+        if layer.is_conv_states_initialized[index]:
+            inputs, size = layer.conv_states[index], layer.conv_kernel_size[index]
+            inputs = inputs[..., : inputs.shape[-1] - tokens_ago]
+            state["conv", index] = torch.nn.functional.pad(inputs, (size - inputs.shape[-1], 0))
+        if layer.is_recurrent_states_initialized[index]:
+            if tokens_ago and tokens_ago > len(layer.recurrent_states_history[index]):
+                return {}
+            now = layer.recurrent_states[index]
+            state["recurrent", index] = layer.recurrent_states_history[index][-tokens_ago] if tokens_ago else now
+    return state
+
+
+def write_state(layer: Any, state: LayerState, length: int) -> None:
+    for (kind, index), tensor in state.items():
+        (layer.update_conv_state if kind == "conv" else layer.update_recurrent_state)(tensor, index)
+    layer.cumulative_length_linear.fill_(length)
+
+
+def cached_rows(cache: Any) -> int:
+    layer = cache.layers[0]
+    return len(layer.keys if hasattr(layer, "keys") else next(iter(read_state(layer).values())))
+
+
+def cache_capacity(cache: Any) -> int:
+    """The columns that fit in a static cache. Sliding layers never fill up."""
+    layers = (layer for layer in cache.layers if hasattr(layer, "max_cache_len") and not layer.is_sliding)
+    return min((layer.max_cache_len for layer in layers), default=sys.maxsize)

@@ -45,15 +45,20 @@ class Mismatches:
     def draft_log_probs(self) -> Tensor:
         return self.draft_logits.float().log_softmax(-1)
 
+    @cached_property
+    def target_log_prob(self) -> Tensor:
+        """Of the draft's token."""
+        return self._at_token(self.target_log_probs)
+
     @property
     def margin(self) -> Tensor:
         """Nats by which the target prefers its own token."""
-        return self.target_log_probs.amax(-1) - self._at_token(self.target_log_probs)
+        return self.target_log_probs.amax(-1) - self.target_log_prob
 
     @property
     def rank(self) -> Tensor:
         """Log of the token's rank under the target, where the target's own choice has rank 1."""
-        return (self.target_log_probs > self._at_token(self.target_log_probs)[:, None]).sum(-1).log1p()
+        return (self.target_log_probs > self.target_log_prob[:, None]).sum(-1).log1p()
 
     @property
     def entropy(self) -> Tensor:

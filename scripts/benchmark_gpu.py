@@ -17,7 +17,7 @@ from judge_generate.judge.identity import ModelIdentity
 VOCAB = 128256
 TARGET_SHAPE = dict(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32)
 DRAFT_SHAPE = dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16)
-WINDOW = 5
+STOCK_WINDOW = 5
 
 
 @torch.no_grad()
@@ -45,6 +45,8 @@ def main():
     parser.add_argument("--prompt-tokens", type=int, default=100)
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--agreement", type=float, default=0.8)
+    parser.add_argument("--batch-size", type=int, default=1)
+    parser.add_argument("--temperature", type=float, help="sample (default: greedy)")
     options = parser.parse_args()
 
     torch.manual_seed(0)
@@ -52,30 +54,28 @@ def main():
     guesses, wrong = successors.clone(), (torch.rand(VOCAB) > options.agreement).nonzero()[:, 0]
     guesses[wrong] = successors[wrong.roll(1)]
     model, draft = random_model(TARGET_SHAPE, successors), random_model(DRAFT_SHAPE, guesses)
-    prompts = torch.randint(VOCAB, (options.requests, options.prompt_tokens)).tolist()
+    batches = torch.randint(VOCAB, (1 + options.requests, options.batch_size, options.prompt_tokens)).tolist()
+    call = {"max_new_tokens": options.max_new_tokens}
+    if options.temperature:
+        call |= {"do_sample": True, "temperature": options.temperature}
     timings = {}
 
     def measure(name, **arguments):
-        # The first turn is left out: it pays for every new shape once.
-        for _ in range(2):
-            timings[name] = [
-                time_request(model, p, max_new_tokens=options.max_new_tokens, **arguments) for p in prompts
-            ]
+        time_request(model, *batches[0], **call, **arguments)  # a warm-up, on a batch that is not timed
+        timings[name] = [time_request(model, *batch, **call, **arguments) for batch in batches[1:]]
         speeds = [tokens_per_second([each]) for each in timings[name]]
         print(f"{name}: {min(speeds):.1f} to {max(speeds):.1f} tokens a second", flush=True)
 
-    draft.generation_config.update(num_assistant_tokens=WINDOW, assistant_confidence_threshold=0.0)
+    draft.generation_config.update(num_assistant_tokens=STOCK_WINDOW, assistant_confidence_threshold=0.0)
     ours = settings_to_compare(draft, judge_that_keeps_nothing(model, draft))
     measure("stock plain")
-    measure("stock assisted", assistant_model=draft)
-    measure("no optimize()", num_assistant_tokens=WINDOW, **ours["lossless"])
+    if options.batch_size == 1:
+        measure("stock assisted", assistant_model=draft)
+        measure("no optimize()", **ours["lossless"])
     optimize(model), optimize(draft, role="draft")
-    measure("lossless", num_assistant_tokens=WINDOW, **ours["lossless"])
-    measure("idle judge", num_assistant_tokens=WINDOW, **ours["judged"])
+    measure("lossless", **ours["lossless"])
+    measure("idle judge", **ours["judged"])
     print(f"\nRandom weights on {torch.cuda.get_device_name()}, torch {torch.__version__}\n\n{speed_table(timings)}")
-    for name in ("no optimize()", "lossless", "idle judge"):
-        seconds, rounds = sum(each.seconds for each in timings[name]), sum(each.rounds for each in timings[name])
-        print(f"{name}: {1000 * seconds / rounds:.1f} ms a round, prefill included")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ Every stage resumes from --output-dir. See docs/bundled-judge.md.
 """
 
 import argparse
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from datasets import Dataset
@@ -12,9 +14,20 @@ from transformers import AutoTokenizer
 
 from judge_generate import AutoJudgeTrainer, JudgeTrainingArguments, optimize
 from judge_generate.cli.generate import DEMO_DRAFT, DEMO_TARGET, load_model
+from judge_generate.judge.files import BUNDLED
 
 NAME = "smollm2-1.7b-gsm8k"
 FIRST_THRESHOLD_ROW = 1500  # mining reads the training rows before it
+CANDIDATE_RECALLS = (0.98, 0.95, 0.9)
+MAX_DROP = 0.03
+
+
+def choose_threshold(results):
+    """Going from strict to loose, the last before one whose observed drop is over the budget."""
+    within_budget = list(takewhile(lambda result: round(result["drop"], 9) <= MAX_DROP, results))
+    if not within_budget:
+        raise SystemExit(f"Even the strictest threshold costs too much. Try stricter ones.\n{results}")
+    return within_budget[-1]["threshold"]
 
 
 def main():
@@ -22,6 +35,8 @@ def main():
     parser.add_argument("--data", type=Path, help=DATA_HELP)
     parser.add_argument("--output-dir", type=Path, default=Path(__file__).parents[1] / "runs" / NAME)
     parser.add_argument("--mining-rows", type=int, default=450)
+    parser.add_argument("--threshold-rows", type=int, default=100)
+    parser.add_argument("--test-rows", type=int, default=120)
     options = parser.parse_args()
 
     train = load_gsm8k("train", options.data)
@@ -37,7 +52,21 @@ def main():
         ),
         train_dataset=short.take(options.mining_rows),
     )
-    print(trainer.train().config.training)
+    judge = trainer.train()
+
+    # From here on, rows are taken as they come, and responses have the default length.
+    trainer.args = replace(trainer.args, max_new_tokens=256, batch_size=4)
+    candidates = [round(trainer.fit.threshold_at_recall(recall), 3) for recall in CANDIDATE_RECALLS]
+    unfitted = train.skip(FIRST_THRESHOLD_ROW).take(options.threshold_rows)
+    results = trainer.compare_thresholds(candidates, unfitted, "gsm8k-train-unfitted")
+    print(*results, sep="\n", flush=True)
+    judge.threshold = choose_threshold(results)
+
+    test = load_gsm8k("test", options.data).take(options.test_rows)
+    judge.config.quality = results + trainer.compare_thresholds([judge.threshold], test, "gsm8k-test")
+    judge.config.training["held_out"] = trainer.fit.report(judge.threshold)
+    judge.save_pretrained(BUNDLED / NAME)
+    print(judge.config.quality[-1])
 
 
 if __name__ == "__main__":

@@ -43,7 +43,8 @@ def judge_decoding(model, draft, judge, prompt, max_new_tokens, window, eos=None
             if guess != wanted:
                 standardised = (features_of(model, draft, tokens, guess) - judge.mean) / judge.scale
                 risk = 1 / (1 + math.exp(-(standardised @ judge.weight + judge.bias)))
-                if risk >= judge.threshold or {guess, wanted} & {eos, *judge.config.strict_tokens}:
+                unlikely = uncached(model, tokens)[0][-1].softmax(-1)[guess] <= 1e-4
+                if risk >= judge.threshold or unlikely or {guess, wanted} & {eos, *judge.config.strict_tokens}:
                     break
                 judged.append(len(tokens) - len(prompt))
             tokens.append(guess)

@@ -1,22 +1,24 @@
-"""Rows of different lengths and token trees, which `generate` does not reach."""
+"""The loop beneath `generate`: rows that take turns in slots, token trees and the window."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import judge_decoding
-from tiny import ARCHITECTURES, EOS, VOCAB, greedy, random_judge, random_prompt, tiny_model, tiny_pair, uncached
+from tiny import EOS, VOCAB, greedy, random_judge, random_prompt, tiny_model, tiny_pair, uncached
 
-from judge_generate import JudgeCandidateGenerator
+from judge_generate import Guards, JudgeCandidateGenerator
 from judge_generate.acceptance.judged import JudgeRule
 from judge_generate.acceptance.rules import Rule
-from judge_generate.acceptance.verify import Draft, verify
+from judge_generate.acceptance.verify import Allowance, Draft, Verifier
 from judge_generate.decoding.loop import Decoder
-from judge_generate.decoding.rows import Row
-from judge_generate.runtime.runner import Pass, TorchRunner
+from judge_generate.decoding.rows import Round, Row
+from judge_generate.decoding.window import choose_window
+from judge_generate.runtime.runner import Pass
+from judge_generate.runtime.torch_runner import TorchRunner
 
 
-@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name != "bloom"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "bloom", "qwen3_5_text"])
 def test_rows_in_a_batch_decode_as_they_would_alone(architecture):
     model, draft = tiny_pair(architecture)
     judge = random_judge(model, draft)
@@ -36,10 +38,15 @@ def test_padding_stays_inside_a_learned_position_table():
     assert [row.tokens for row in rows] == [greedy(model, prompt, 64) for prompt in prompts]
 
 
-def test_alibi_is_refused_for_ragged_rows():
-    model, draft = tiny_pair("bloom")
-    with pytest.raises(ValueError, match="rows of different lengths"):
-        Decoder(model, JudgeCandidateGenerator(draft, slots=2), ()).decode([Row([2], 9), Row([3, 4, 5, 6], 9)])
+def test_the_window_falls_with_the_batch_size_and_the_acceptance_rate():
+    def window(rows, accepted, is_compute_bound=True):
+        row = Row([2], 9)
+        row.rounds = [Round(0, 5, accepted, 0.0)] * 16
+        return choose_window([row] * rows, is_compute_bound)
+
+    assert window(1, 5) == 5 > window(4, 4) > window(16, 4) == 0
+    assert window(16, 4, is_compute_bound=False) == 5
+    assert window(1, 0) == 1
 
 
 trees = st.tuples(*(st.integers(0, node) for node in range(6))).map(lambda parents: [-1, *parents])
@@ -73,8 +80,8 @@ def test_each_node_of_a_tree_sees_its_own_path_and_the_cache_keeps_one(architect
 
 def test_the_loop_follows_the_right_branch_of_a_tree(pair):
     class WithDecoy(JudgeCandidateGenerator):
-        def propose(self, sequences, windows, states=False):
-            draft = super().propose(sequences, windows, states)
+        def propose(self, sequences, windows, **options):
+            draft = super().propose(sequences, windows, **options)
             if not (count := draft.counts[0]):
                 return draft
             decoy = (draft.tokens[:, :1] + 1) % VOCAB
@@ -98,7 +105,7 @@ class FixedRisk(Rule):
 def verdict(tokens, parents, target_choices, risk):
     logits = torch.nn.functional.one_hot(torch.tensor([target_choices]), 9).float()
     draft = Draft(torch.tensor([tokens]), [len(tokens)], logits[:, 1:], parents=[parents])
-    return verify(draft, Pass(logits, None), FixedRisk(risk), [0.5], ())[0]
+    return Verifier(FixedRisk(risk), Guards(), ()).best_paths(draft, Pass(logits, None), [Allowance(0.5, 9)])[0]
 
 
 def test_the_longest_path_wins_and_then_the_least_judged():
@@ -113,13 +120,13 @@ def test_a_risk_at_the_threshold_or_not_finite_rejects(risk):
 
 
 def test_rounds_reuse_the_same_buffers(pair):
-    decoder = Decoder(pair[0], JudgeCandidateGenerator(pair[1]), ())
     addresses = set()
 
-    def record(tokens, judged):
+    def record():
         addresses.add(tuple(buffer.data_ptr() for runner in decoder.runners for buffer in runner.buffers()))
 
-    row = Row(random_prompt(3), 200, on_token=record)
+    decoder = Decoder(pair[0], JudgeCandidateGenerator(pair[1]), (), on_tokens=record)
+    row = Row(random_prompt(3), 200)
     decoder.decode([row])
-    assert len(addresses) == 2  # they grew once
+    assert len(addresses) in (2, 3)  # each model's grew once
     assert row.tokens == greedy(pair[0], random_prompt(3), 200)

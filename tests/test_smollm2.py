@@ -13,7 +13,7 @@ from judge_generate.judge.identity import ModelIdentity
 from judge_generate.runtime import export
 from judge_generate.runtime.choose import draft_runner
 from judge_generate.runtime.onnx_runner import ONNX_ATTRIBUTE, OnnxRunner
-from judge_generate.runtime.runner import TorchRunner
+from judge_generate.runtime.torch_runner import TorchRunner
 from judge_generate.tasks.task import encode_prompt
 
 TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))

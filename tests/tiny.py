@@ -3,17 +3,21 @@
 import copy
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from judge_generate import Judge, JudgeConfig
 from judge_generate.features import FEATURES
 from judge_generate.judge.identity import ModelIdentity
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB = 48
 EOS = 1
 LLAMA_LIKE = dict(
     hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2
+)
+LINEAR_ATTENTION = dict(
+    linear_key_head_dim=8, linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=2
 )
 ARCHITECTURES = {
     "llama": LLAMA_LIKE,
@@ -24,11 +28,20 @@ ARCHITECTURES = {
     "mixtral": LLAMA_LIKE | dict(num_local_experts=4),
     "gpt2": dict(n_embd=32, n_layer=2, n_head=4, n_positions=64),
     "bloom": dict(hidden_size=32, n_layer=2, n_head=4),
+    "qwen3_5_text": LLAMA_LIKE
+    | LINEAR_ATTENTION
+    | dict(head_dim=8, layer_types=["linear_attention", "full_attention"]),
+    "lfm2": LLAMA_LIKE | dict(layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False),
+    "mamba2": dict(
+        hidden_size=32, num_hidden_layers=2, num_heads=4, head_dim=16, state_size=8, n_groups=1, chunk_size=8
+    ),
+    "bamba": LLAMA_LIKE | dict(attn_layer_indices=[1], mamba_n_heads=4, mamba_d_state=8, mamba_chunk_size=8),
+    "falcon_h1": LLAMA_LIKE | dict(mamba_d_ssm=32, mamba_n_heads=4, mamba_d_state=8, mamba_chunk_size=8),
 }
 
 
 def tiny_model(architecture="llama", seed=0, **overrides):
-    settings = dict(vocab_size=VOCAB, bos_token_id=0, eos_token_id=None, pad_token_id=None, initializer_range=0.25)
+    settings = dict(vocab_size=VOCAB, bos_token_id=None, eos_token_id=None, pad_token_id=None, initializer_range=0.25)
     settings |= dict(tie_word_embeddings=False) | ARCHITECTURES.get(architecture, {}) | overrides
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings)).eval()
@@ -55,9 +68,22 @@ def tiny_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=words)
 
 
+def character_tokenizer():
+    letters = ["<pad>", "<eos>", *"abcdefghijklmnopqrstuvwxyz0123456789-+*/=.,:;!"]
+    characters = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    characters.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="<eos>", pad_token="<pad>")
+
+
 def random_prompt(seed, length=None):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(2, VOCAB, (length or 1 + seed % 9,), generator=generator).tolist()
+
+
+def left_padded(prompts, device="cpu"):
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    return dict(input_ids=ids, attention_mask=(ids != 0).long())
 
 
 def greedy(model, tokens, max_length):

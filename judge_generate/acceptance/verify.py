@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from ..features import Mismatches
 from ..runtime.masks import Parents, chain
 from ..runtime.runner import Pass
+from .guards import Guards
+from .lossless import sample_against_draft
 from .rules import Rule
 
 
@@ -19,74 +22,161 @@ class Draft:
 
     tokens: Tensor  # [rows, drafted]
     counts: list[int]  # real tokens in each row; padding follows them
-    logits: Tensor | None = None  # [rows, drafted, vocabulary]: what each token was chosen from
+    logits: Tensor | None = None  # [rows, drafted, vocabulary]: the draft's own, before each token
     states: Tensor | None = None  # [rows, drafted, hidden]: the draft's state after reading each token
+    probs: Tensor | None = None  # like `logits`: what each token was sampled from, if it was
     parents: Parents | None = None  # None for chains
+
+
+class Scores(NamedTuple):
+    """Logits after the caller's processors, each `[rows, vocabulary]`."""
+
+    unwarped: Tensor  # before temperature and truncation, which no judge has seen in training
+    final: Tensor
+
+
+class Allowance(NamedTuple):
+    threshold: float
+    tokens: float  # how many the rule may keep in this round
 
 
 @dataclass
 class Verdict:
-    path: list[int]  # the surviving nodes, from the root
-    tokens: list[int]  # their tokens without the root's, then the target's own next token
-    judged: list[bool]  # for each of those, whether only the rule kept it
-    refused_risk: float  # the lowest risk that the threshold turned away; infinite when there was none
+    path: list[int] = field(default_factory=lambda: [0])  # the surviving nodes, from the root
+    tokens: list[int] = field(default_factory=list)  # theirs without the root's, then the target's own next token
+    judged: list[bool] = field(default_factory=list)  # for each of those, whether only the rule kept it
+    refused_risk: float = math.inf  # the lowest risk that the threshold turned away
 
 
-def verify(
-    draft: Draft, target: Pass, rule: Rule | None, thresholds: Sequence[float], stop_tokens: Collection[int]
-) -> list[Verdict]:
-    """Keep each row's longest surviving path; of equally long ones, that with the fewest judged tokens."""
-    choices = target.logits.argmax(-1)
-    # One transfer from the device. Column 0 stands in for the root, so that tokens are indexed by node.
-    chosen, tokens = torch.stack([choices, torch.cat([choices[:, :1], draft.tokens.to(choices)], dim=1)]).tolist()
-    parents = draft.parents or [chain(choices.shape[1])] * len(chosen)
+class Verifier:
+    def __init__(self, rule: Rule | None, guards: Guards, stop_tokens: Collection[int]) -> None:
+        self.rule = rule
+        self.min_probability = guards.min_probability
+        self.strict_tokens = {*stop_tokens, *guards.strict_tokens, *(rule.strict_tokens if rule else ())}
 
-    risks: list[dict[int, float]] = [{} for _ in chosen]
-    if rule is not None:
-        strict = {*stop_tokens, *rule.strict_tokens}
+    def best_paths(self, draft: Draft, target: Pass, allowances: Sequence[Allowance]) -> list[Verdict]:
+        """Greedy, all nodes at once. Keeps each row's longest surviving path, and of equal ones the least judged."""
+        choices = target.logits.argmax(-1)
+        # One transfer from the device. Column 0 stands in for the root, so that tokens are indexed by node.
+        chosen, tokens = torch.stack([choices, torch.cat([choices[:, :1], draft.tokens.to(choices)], dim=1)]).tolist()
+        parents = draft.parents or [chain(choices.shape[1])] * len(chosen)
         places = [
             (row, node, parent)
             for row, count in enumerate(draft.counts)
             for node, parent in enumerate(parents[row][1 : count + 1], 1)
-            if tokens[row][node] != chosen[row][parent] and strict.isdisjoint((tokens[row][node], chosen[row][parent]))
+            if self._may_judge(tokens[row][node], chosen[row][parent], allowances[row].tokens)
         ]
+        risks: list[dict[int, float]] = [{} for _ in chosen]
         if places:
-            for (row, node, _), risk in zip(places, rule.risk(_gather(draft, target, places)).tolist(), strict=True):
-                risks[row][node] = risk if math.isfinite(risk) else math.inf
-    return [
-        _best_path(tokens[row], chosen[row], parents[row][: count + 1], risks[row], thresholds[row])
-        for row, count in enumerate(draft.counts)
-    ]
+            rows, nodes, predictors = torch.tensor(places, device=choices.device).T
+            found = self._risks(draft, target, rows, nodes, target.logits[rows, predictors])
+            for (row, node, _), risk in zip(places, found, strict=True):
+                risks[row][node] = risk
+        return [
+            _best_path(tokens[row], chosen[row], parents[row][: count + 1], risks[row], allowances[row])
+            for row, count in enumerate(draft.counts)
+        ]
+
+    def extend(
+        self,
+        verdicts: dict[int, Verdict],
+        draft: Draft,
+        target: Pass,
+        allowances: Sequence[Allowance],
+        scores: Scores,
+        sample: bool,
+    ) -> None:
+        """Add one token to each verdict. They are keyed by row, and have all come equally far along their chains."""
+        if draft.parents is not None:
+            raise ValueError("A token tree can only be verified greedily, with no logits processor.")
+        rows = list(verdicts)
+        depth = len(verdicts[rows[0]].tokens)
+        has_draft = [depth < draft.counts[row] for row in rows]
+        choices, drafted = _choose(draft, rows, depth, has_draft, scores.final, sample)
+        chosen, tokens = torch.stack([choices, drafted]).tolist()
+        asked = [
+            index
+            for index, row in enumerate(rows)
+            if has_draft[index]
+            and self._may_judge(tokens[index], chosen[index], allowances[row].tokens - sum(verdicts[row].judged))
+        ]
+        risks = {}
+        if asked:
+            asked_rows = choices.new_tensor(rows)[asked]
+            nodes = torch.full_like(asked_rows, depth + 1)
+            found = self._risks(draft, target, asked_rows, nodes, scores.unwarped[asked], scores.final[asked])
+            risks = dict(zip(asked, found, strict=True))
+        for index, (row, verdict) in enumerate(verdicts.items()):
+            risk = risks.get(index, math.inf)
+            judged = risk < allowances[row].threshold
+            verdict.tokens.append(tokens[index] if judged else chosen[index])
+            verdict.judged.append(judged)
+            if has_draft[index] and verdict.tokens[-1] == tokens[index]:
+                verdict.path.append(depth + 1)
+            else:
+                verdict.refused_risk = risk
+
+    def _may_judge(self, drafted: int, chosen: int, allowed: float) -> bool:
+        return drafted != chosen and allowed > 0 and self.strict_tokens.isdisjoint((drafted, chosen))
+
+    def _risks(
+        self, draft: Draft, target: Pass, rows: Tensor, nodes: Tensor, logits: Tensor, warped: Tensor | None = None
+    ) -> list[float]:
+        """The rule's risk for the nodes that `logits` predict, or infinity where a guard objects."""
+        if self.rule is None or draft.logits is None:
+            raise ValueError("Judging needs a rule, and a drafter that gives logits.")
+        drafted = rows.to(draft.tokens.device), (nodes - 1).to(draft.tokens.device)
+        mismatches = Mismatches(
+            tokens=draft.tokens[drafted].to(logits.device),
+            target_logits=logits,
+            draft_logits=draft.logits[drafted].to(logits.device),
+            target_state=None if target.states is None else target.states[rows, nodes],
+            draft_state=None if draft.states is None else draft.states[drafted].to(logits.device),
+        )
+        is_likely = mismatches.target_log_prob.exp() > self.min_probability
+        if warped is not None:
+            is_likely &= warped.softmax(-1).gather(-1, mismatches.tokens[:, None])[:, 0] > self.min_probability
+        risks = torch.as_tensor(self.rule.risk(mismatches), device=logits.device)
+        if risks.shape != is_likely.shape or risks.dtype == torch.bool:
+            raise ValueError(
+                f"{type(self.rule).__name__}.risk must return one number for each of {len(rows)} mismatches, but gave "
+                f"{risks.dtype} of shape {tuple(risks.shape)}."
+            )
+        return torch.where(is_likely & risks.isfinite(), risks, math.inf).tolist()
 
 
-def _gather(draft: Draft, target: Pass, places: list[tuple[int, int, int]]) -> Mismatches:
-    if draft.logits is None:
-        raise ValueError("A judge needs a drafter that gives logits.")
-    device = target.logits.device
-    rows, nodes, parents = torch.tensor(places, device=device).T
-    drafted = rows.to(draft.tokens.device), (nodes - 1).to(draft.tokens.device)
-    return Mismatches(
-        tokens=draft.tokens[drafted].to(device),
-        target_logits=target.logits[rows, parents],
-        draft_logits=draft.logits[drafted].to(device),
-        target_state=None if target.states is None else target.states[rows, nodes],
-        draft_state=None if draft.states is None else draft.states[drafted].to(device),
-    )
+def _choose(
+    draft: Draft, rows: list[int], depth: int, has_draft: list[bool], scores: Tensor, sample: bool
+) -> tuple[Tensor, Tensor]:
+    """The lossless next token of each row, and the drafted one, which means nothing without `has_draft`."""
+    if not any(has_draft):
+        choices = scores.softmax(-1).multinomial(1)[:, 0] if sample else scores.argmax(-1)
+        return choices, choices
+    drafted = draft.tokens[rows, depth].to(scores.device)
+    if not sample:
+        return scores.argmax(-1), drafted
+    if draft.probs is None:
+        raise ValueError("Sampling needs a drafter that gives the probabilities of its tokens.")
+    draft_probs = draft.probs[rows, depth].to(scores.device) * scores.new_tensor(has_draft)[:, None]
+    return sample_against_draft(scores.softmax(-1), draft_probs, drafted), drafted
 
 
 def _best_path(
-    tokens: list[int], chosen: list[int], parents: Sequence[int], risks: dict[int, float], threshold: float
+    tokens: list[int], chosen: list[int], parents: Sequence[int], risks: dict[int, float], allowance: Allowance
 ) -> Verdict:
+    def judged_on(path: list[int]) -> int:
+        return sum(node in risks for node in path)
+
     paths = {0: [0]}
     refused_risk = math.inf
     for node, parent in enumerate(parents):
         if parent in paths:
-            risk = risks.get(node, math.inf)
-            if tokens[node] == chosen[parent] or risk < threshold:
+            risk = risks.get(node, math.inf) if judged_on(paths[parent]) < allowance.tokens else math.inf
+            if tokens[node] == chosen[parent] or risk < allowance.threshold:
                 paths[node] = [*paths[parent], node]
             else:
                 refused_risk = min(refused_risk, risk)
-    path = max(paths.values(), key=lambda path: (len(path), -sum(node in risks for node in path)))
+    path = max(paths.values(), key=lambda path: (len(path), -judged_on(path)))
     kept = path[1:]
     return Verdict(
         path,

@@ -8,7 +8,7 @@ from rich.text import Text
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ..compat import CausalLM
-from ..drafters.model import check_pair
+from ..drafters.pairs import check_pair
 from ..evaluation.speed import settings_to_compare, speed_table, time_request
 from ..judge.config import check_threshold
 from ..judge.head import Judge

@@ -5,9 +5,8 @@ from typing import Any
 
 from transformers import GenerationMixin
 
-from .generate import generate_through
+from .generate import KEYWORDS, generate_through
 
-KEYWORDS = {"judge", "judge_threshold"}
 STOCK = "judge_generate_stock"
 
 
@@ -19,7 +18,7 @@ def install() -> None:
 
     @functools.wraps(stock)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if KEYWORDS.isdisjoint(kwargs):
+        if kwargs.keys().isdisjoint(KEYWORDS):
             return stock(self, *args, **kwargs)
         return generate_through(functools.partial(stock, self), self, args, kwargs)
 

@@ -1,15 +1,18 @@
 """The one decoding loop. `generate`, mining and evaluation all run their rows through it."""
 
-from collections.abc import Collection, Iterable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch
 
+from ..acceptance.guards import Guards
 from ..acceptance.rules import Rule
-from ..acceptance.verify import Draft, Verdict, verify
+from ..acceptance.verify import Allowance, Draft, Verdict, Verifier
 from ..compat import CausalLM
 from ..drafters.model import JudgeCandidateGenerator
 from ..runtime.choose import exact_runner
-from ..runtime.runner import Runner, shared_length
+from ..runtime.runner import Pass, Runner, shared_length
+from .processors import Processors
 from .rows import Round, Row
 from .window import choose_window
 
@@ -18,9 +21,13 @@ Job = Iterator[None]
 
 
 class Decoder:
-    """Decodes up to `slots` rows side by side, each at its own pace. `rows[i]` lives in slot `i` of both caches.
+    """Decodes as many rows side by side as the drafter has slots, each at its own pace.
 
-    `window` fixes the number of tokens drafted in a round; 0 is plain decoding, and None leaves it to the loop.
+    Args:
+        window: The number of tokens drafted in a round. 0 is plain decoding, and None leaves it to the loop.
+        as_if_alone: Choose each row's window as for a batch of one, so that its text does not depend on the others.
+        processors: Without them, decoding is greedy on the model's own logits.
+        on_tokens: Called whenever rows have grown. It may cut them and finish them.
     """
 
     def __init__(
@@ -30,15 +37,26 @@ class Decoder:
         stop_tokens: Collection[int],
         rule: Rule | None = None,
         window: int | None = None,
+        *,
+        as_if_alone: bool = False,
+        guards: Guards | None = None,
+        processors: Processors | None = None,
+        on_tokens: Callable[[], None] = lambda: None,
     ) -> None:
         self.slots = len(drafter.runner.lengths)
         self.target = exact_runner(model, self.slots)
         self.drafter = drafter
+        drafter.runner.vocab_size = self.target.vocab_size
         self.runners: tuple[Runner, ...] = (self.target, drafter.runner)
         self.stop_tokens = stop_tokens
         self.rule = rule
         self.window = window
-        self.rows: list[Row] = []
+        self.as_if_alone = as_if_alone
+        self.guards = guards or Guards()
+        self.verifier = Verifier(rule, self.guards, stop_tokens)
+        self.processors = processors
+        self.on_tokens = on_tokens
+        self.rows: list[Row] = []  # by slot
 
     def decode(self, rows: Iterable[Row]) -> None:
         self.run((row, iter([None])) for row in rows)
@@ -68,67 +86,111 @@ class Decoder:
         """Make `row` go on from `tokens`. The caches keep the prefix that is unchanged."""
         shared = shared_length(row.tokens, tokens)
         for runner in self.runners:
-            runner.truncate(self.rows.index(row), shared)
-        row.tokens = list(tokens)
-        row.rounds = [each for each in row.rounds if each.start < shared]
+            runner.truncate(row.slot, shared)
+        row.cut(shared)
+        row.tokens += tokens[shared:]
         row.finished = self._has_ended(row)
 
     @torch.no_grad()
     def _step(self) -> None:
         """One round for every row: draft, verify in one target pass, and roll both caches back to what stayed."""
+        rows, processors = self.rows, self.processors
         reads = self.rule.reads if self.rule else ()
-        sequences = [row.tokens for row in self.rows]
-        draft = self.drafter.propose(sequences, [self._window(row) for row in self.rows], "draft_state" in reads)
-
-        for slot, tokens in enumerate(sequences):
-            self.target.hold(slot, tokens, len(tokens) - 1)
-        roots = draft.tokens.new_tensor([tokens[-1:] for tokens in sequences])
+        draft = self.drafter.propose(
+            [row.tokens[row.unknown :] if row.unknown else row.tokens for row in rows],
+            self._windows(),
+            states="draft_state" in reads,
+            sampler=processors.draft_probs if processors and processors.sample else None,
+        )
+        self.target.hold_all([row.tokens for row in rows], unread=1)
+        roots = draft.tokens.new_tensor([row.tokens[-1:] for row in rows])
         outputs = self.target.feed(
             torch.cat([roots, draft.tokens], dim=1),
             counts=[1 + count for count in draft.counts],
             parents=draft.parents,
             states="target_state" in reads,
         )
-        verdicts = verify(draft, outputs, self.rule, [row.threshold for row in self.rows], self.stop_tokens)
-        for slot, verdict in enumerate(verdicts):
-            self._commit(slot, draft, verdict)
 
-    def _window(self, row: Row) -> int:
-        wanted = choose_window(row.rounds) if self.window is None else self.window
-        return min(wanted, row.max_length - len(row.tokens) - 1)
+        starts = [len(row.tokens) for row in rows]
+        allowances = [self._allowance(row) for row in rows]
+        if processors is None:
+            verdicts = self._emit_best_paths(draft, outputs, allowances)
+        else:
+            verdicts = self._emit_token_by_token(draft, outputs, allowances, processors)
+        for row, start, verdict in zip(rows, starts, verdicts, strict=True):
+            self._settle(row, start, draft, verdict)
 
-    def _commit(self, slot: int, draft: Draft, verdict: Verdict) -> None:
-        row = self.rows[slot]
-        start = len(row.tokens)
-        for token, judged in zip(verdict.tokens, verdict.judged, strict=True):
-            row.tokens.append(token)
-            told_to_stop = row.on_token is not None and row.on_token(row.tokens, judged)
-            row.finished = told_to_stop or self._has_ended(row)
-            if row.finished:
+    def _windows(self) -> list[int]:
+        def wanted(rows: list[Row]) -> int:
+            return choose_window(rows, self.target.is_compute_bound) if self.window is None else self.window
+
+        windows = [wanted([row]) for row in self.rows] if self.as_if_alone else [wanted(self.rows)] * len(self.rows)
+        return [min(each, row.max_length - len(row.tokens) - 1) for each, row in zip(windows, self.rows, strict=True)]
+
+    def _allowance(self, row: Row) -> Allowance:
+        run_length, cap = self.guards.repeat_length, self.guards.max_judged_tokens
+        if self.rule is None or (run_length and row.repeats.sees_loop(row.tokens, row.prompt_length, run_length)):
+            return Allowance(0.0, 0)
+        return Allowance(row.threshold, math.inf if cap is None else cap - len(row.judged))
+
+    def _emit_best_paths(self, draft: Draft, outputs: Pass, allowances: list[Allowance]) -> list[Verdict]:
+        verdicts = self.verifier.best_paths(draft, outputs, allowances)
+        for row, verdict in zip(self.rows, verdicts, strict=True):
+            for token, judged in zip(verdict.tokens, verdict.judged, strict=True):
+                if not row.finished:
+                    self._emit(row, token, judged)
+        self.on_tokens()
+        return verdicts
+
+    def _emit_token_by_token(
+        self, draft: Draft, outputs: Pass, allowances: list[Allowance], processors: Processors
+    ) -> list[Verdict]:
+        """Each token is final before the next one is scored, so processors never see one that is taken back."""
+        verdicts = [Verdict() for _ in self.rows]
+        rows, depth = list(self.rows), 0
+        while rows:
+            going = {row.slot: verdicts[row.slot] for row in rows}
+            scores = processors(rows, outputs.logits[list(going), depth])
+            self.verifier.extend(going, draft, outputs, allowances, scores, processors.sample)
+            for row, verdict in zip(rows, going.values(), strict=True):
+                self._emit(row, verdict.tokens[-1], verdict.judged[-1])
+            self.on_tokens()
+            depth += 1
+            unfinished = [row for row in rows if not row.finished]
+            rows = [row for row in unfinished if going[row.slot].path[-1] == depth]
+            if processors.in_lockstep and rows != unfinished:
                 break
-        emitted = len(row.tokens) - start
-        judged_at = tuple(start + index for index in range(emitted) if verdict.judged[index])
-        accepted = min(emitted, len(verdict.path) - 1)
-        row.rounds.append(Round(start, draft.counts[slot], accepted, judged_at, verdict.refused_risk))
+        return verdicts
 
-        self.target.keep_path(slot, start - 1, verdict.path[:emitted])
+    def _emit(self, row: Row, token: int, judged: bool) -> None:
+        if judged:
+            row.judged.add(len(row.tokens))
+        row.tokens.append(token)
+        row.finished = self._has_ended(row)
+
+    def _settle(self, row: Row, start: int, draft: Draft, verdict: Verdict) -> None:
+        emitted = max(0, len(row.tokens) - start)
+        if emitted:
+            accepted = min(emitted, len(verdict.path) - 1)
+            row.rounds.append(Round(start, draft.counts[row.slot], accepted, verdict.refused_risk))
+        self.target.keep_path(row.slot, start - 1, verdict.path[:emitted])
         # The draft's cache holds a chain, so of a tree only the root is sure to be right.
-        self.drafter.runner.truncate(slot, len(row.tokens) - 1 if draft.parents is None else start)
+        self.drafter.runner.truncate(row.slot, (len(row.tokens) - 1 if draft.parents is None else start) - row.unknown)
 
     def _add(self, row: Row) -> None:
-        """The row starts from the cache of what it shares with the first row, such as a system prompt."""
-        shared = shared_length(self.rows[0].tokens, row.tokens) if self.rows else 0
-        for runner in self.runners:
-            runner.copy(0, len(self.rows), shared)
+        row.slot = len(self.rows)
         self.rows.append(row)
+        self.target.truncate(row.slot, row.cached)
+        self.drafter.runner.truncate(row.slot, 0)
 
     def _remove(self, row: Row) -> None:
-        """The last row takes over the slot, so that passes stay dense."""
-        slot = self.rows.index(row)
-        for runner in self.runners:
-            runner.copy(len(self.rows) - 1, slot, len(self.rows[-1].tokens))
-        self.rows[slot] = self.rows[-1]
-        self.rows.pop()
+        """The last row takes over the slot, so that passes stay dense. This one's cache waits behind them."""
+        last = self.rows.pop()
+        if last is not row:
+            for runner in self.runners:
+                runner.swap(row.slot, last.slot)
+            self.rows[row.slot] = last
+            row.slot, last.slot = last.slot, row.slot
 
     def _has_ended(self, row: Row) -> bool:
         has_stop_token = len(row.tokens) > row.prompt_length and row.tokens[-1] in self.stop_tokens

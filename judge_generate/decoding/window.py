@@ -1,23 +1,40 @@
 """How many tokens to draft.
 
-The choice depends on the row's own history and never on a clock: the window decides which tokens a judge sees, so
-a timed choice would make judged text differ from run to run.
+The choice depends on the rows' history and never on a clock: the window decides which tokens a judge sees and which
+random numbers are drawn, so a timed choice would make the text differ from run to run.
 """
 
 from collections.abc import Sequence
 
-from .rows import Round
+from .rows import Round, Row
 
-MAX_WINDOW = 5  # FBGEMM's cost steps up after six tokens a pass
-MIN_SURVIVAL = 0.1  # about what one more token costs, as a share of a target pass
+MAX_WINDOW = 5
 REMEMBERED_ROUNDS = 16
 PRIOR_ACCEPTED, PRIOR_REJECTED = 8, 2
 
 
-def choose_window(rounds: Sequence[Round]) -> int:
-    """Draft as far as a token is still likely enough to be accepted to pay for itself."""
+def choose_window(rows: Sequence[Row], is_compute_bound: bool) -> int:
+    """The window, possibly 0, with the most expected tokens for its cost. Rows share it: padding costs as much."""
+    rates = [_acceptance_rate(row.rounds) for row in rows]
+
+    def pace(window: int) -> float:
+        expected = sum(rate**depth for rate in rates for depth in range(window + 1))
+        return expected / _round_cost(len(rows), window, is_compute_bound)
+
+    return max(range(MAX_WINDOW + 1), key=pace)
+
+
+def _acceptance_rate(rounds: Sequence[Round]) -> float:
     recent = rounds[-REMEMBERED_ROUNDS:]
     accepted = PRIOR_ACCEPTED + sum(each.accepted for each in recent)
     rejected = PRIOR_REJECTED + sum(each.accepted < each.drafted for each in recent)
-    rate = accepted / (accepted + rejected)
-    return max(1, sum(rate**depth >= MIN_SURVIVAL for depth in range(1, MAX_WINDOW + 1)))
+    return accepted / (accepted + rejected)
+
+
+def _round_cost(rows: int, window: int, is_compute_bound: bool) -> float:
+    """In target passes of one token, for a draft about a tenth of the target's size."""
+    tokens = rows * (window + 1)
+    if is_compute_bound:
+        # Fitted to packed layers on AVX2, where reading the weights hides the arithmetic of about five tokens.
+        return max(0.925 + 0.075 * tokens, 0.4 + 0.175 * tokens) + window * (0.045 + 0.015 * rows)
+    return max(1, tokens / 128) + window * 0.15

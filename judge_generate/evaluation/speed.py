@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import compat
 from ..acceptance.rules import Exact
 from ..compat import CausalLM
 
@@ -28,14 +29,18 @@ def settings_to_compare(assistant_model: CausalLM, judge: Any) -> dict[str, dict
     return settings
 
 
-def time_request(model: CausalLM, prompt: list[int], **arguments: Any) -> Timing:
-    """Greedy, whatever the model's generation config says."""
-    ids = torch.tensor([prompt], device=model.device)
-    greedy = {"do_sample": False, "repetition_penalty": 1.0, "return_dict_in_generate": True}
+def time_request(model: CausalLM, *prompts: list[int], **arguments: Any) -> Timing:
+    """One call on a batch of `prompts`. Unless `arguments` differ it is greedy, whatever the model's config says."""
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = ids.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    arguments = {"do_sample": False, "repetition_penalty": 1.0, "return_dict_in_generate": True} | arguments
     start = time.perf_counter()
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), **greedy, **arguments)
-    tokens = len(output.sequences[0].tolist()) - len(prompt)  # reading them waits for the device
+    output = model.generate(ids, attention_mask=mask, **arguments)
+    responses = output.sequences[:, width:].tolist()  # reading them waits for the device
     seconds = time.perf_counter() - start
+    ends = compat.stop_token_ids(model.generation_config)
+    tokens = sum(next((i for i, token in enumerate(row, 1) if token in ends), len(row)) for row in responses)
     stats = output.get("judge_stats")
     return Timing(tokens, seconds, stats.rounds if stats else None, stats.judged if stats else 0)
 
@@ -47,7 +52,7 @@ def tokens_per_second(timings: Sequence[Timing]) -> float:
 def speed_table(timings: dict[str, list[Timing]]) -> str:
     """A Markdown table, padded so that it reads well in a terminal too."""
     header = [
-        "Setting".ljust(14),
+        "Setting".ljust(max(map(len, timings))),
         "Requests",
         "Tokens a second",
         "Seconds a request",

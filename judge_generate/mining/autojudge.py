@@ -123,8 +123,7 @@ class AutoJudgeMiner:
 
     def _read(self, runner: Runner, row: Row, end: int, keep: int) -> Pass:
         """The outputs at the last `keep` of the row's first `end` tokens."""
-        slot = self.decoder.rows.index(row)
         # A short gap in the cache rides along in the same pass.
-        start = max(min(runner.lengths[slot], end - keep), end - runner.prefill_chunk)
-        runner.hold(slot, row.tokens, start)
-        return runner.feed(torch.tensor([row.tokens[start:end]]), slot, keep=keep, states=True)
+        start = max(min(runner.lengths[row.slot], end - keep), end - runner.prefill_chunk)
+        runner.hold(row.slot, row.tokens, start)
+        return runner.feed(torch.tensor([row.tokens[start:end]]), row.slot, keep=keep, states=True)

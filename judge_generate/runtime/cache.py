@@ -1,10 +1,11 @@
 """Key-value caches that write into preallocated buffers, so that neither a step nor a rollback copies the past."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer
+from transformers.cache_utils import Cache, CacheLayerMixin, DummyLayer, DynamicLayer
 
 HEADROOM = 128
 
@@ -99,10 +100,10 @@ class SlotLayer(CacheLayerMixin):
 class SlotCache(Cache):
     """One slot for each row, filled from column 0. Its owner keeps the lengths, and rolls back by lowering one."""
 
-    def __init__(self, layers: int, slots: int) -> None:
+    def __init__(self, has_attention: Sequence[bool], slots: int) -> None:
         self.plan = WritePlan(slice(0, slots))
-        self.slot_layers = [SlotLayer(self.plan, slots) for _ in range(layers)]
-        super().__init__(layers=list(self.slot_layers))
+        self.slot_layers = {index: SlotLayer(self.plan, slots) for index, has in enumerate(has_attention) if has}
+        super().__init__(layers=[self.slot_layers.get(index, DummyLayer()) for index in range(len(has_attention))])
 
     def aim(self, slots: slice, longest: int, columns: Tensor | None = None) -> None:
         """Make the next pass attend to `longest` cached columns, and write after them or else at `columns`."""

@@ -3,11 +3,16 @@
 from ..compat import CausalLM
 from .cuda_runner import CAPTURES_ATTRIBUTE, CudaGraphRunner, can_capture
 from .onnx_runner import ONNX_ATTRIBUTE, OnnxRunner
-from .runner import Runner, TorchRunner
+from .recurrent_runner import RecurrentRunner
+from .runner import Runner
+from .support import is_recurrent
+from .torch_runner import TorchRunner
 
 
 def exact_runner(model: CausalLM, slots: int) -> TorchRunner:
     """One that computes what the model does, as a target's must."""
+    if is_recurrent(model):
+        return RecurrentRunner(model, slots)
     pool = getattr(model, CAPTURES_ATTRIBUTE, None)
     return CudaGraphRunner(model, slots, pool) if pool and can_capture(model) else TorchRunner(model, slots)
 

@@ -14,8 +14,10 @@ from torch import Tensor
 from .. import compat
 from ..compat import CausalLM
 from .cache import SlotCache
-from .masks import Parents, ancestry, chain
-from .runner import Pass, TorchRunner, can_batch
+from .masks import Parents, chain_ancestry
+from .runner import Pass
+from .support import takes_trees
+from .torch_runner import TorchRunner
 
 CAPTURES_ATTRIBUTE = "judge_generate_captures"
 MAX_WIDTH = 16
@@ -28,7 +30,7 @@ def can_capture(model: CausalLM) -> bool:
     """A replay runs no Python, so it would miss an adapter's switches and a rotary embedding's rescaling."""
     return (
         model.device.type == "cuda"
-        and can_batch(model)
+        and takes_trees(model)
         and compat.rotary_rescaling_length(model) is None
         and not any(hasattr(module, "base_layer") for module in model.modules())
     )
@@ -96,7 +98,7 @@ class CudaGraphRunner(TorchRunner):
         capture = self.workspace.captures.get(shape)
         is_first_of_shape = capture is None
         if capture is None:
-            sees = ancestry([chain(width)] * rows).to(self.device)
+            sees = chain_ancestry(rows, width, self.device)
             capture = Capture(tokens.new_empty(rows, width), tokens.new_empty(2, rows), sees)
         capture.tokens.copy_(tokens)
         capture.sizes.copy_(torch.tensor([lengths, counts]), non_blocking=True)
@@ -121,7 +123,7 @@ class CudaGraphRunner(TorchRunner):
         return Pass(result.logits.clone(), None if result.states is None else result.states.clone())
 
     def _forget_if_buffers_moved(self) -> None:
-        first = self.cache.slot_layers[0].buffers
+        first = next(iter(self.cache.slot_layers.values())).buffers
         capacity = first[0].shape[2] if first else 0
         if capacity != self.workspace.capacity:
             self.workspace.captures, self.workspace.capacity, self.workspace.memory = {}, capacity, None

@@ -19,7 +19,9 @@ from transformers import PreTrainedTokenizerFast
 from .. import compat
 from ..compat import CausalLM
 from .onnx_runner import OnnxGraph, OnnxRunner, opt_out_of_telemetry
-from .runner import Runner, TorchRunner, can_batch, can_roll_back
+from .runner import Runner
+from .support import can_roll_back, takes_trees
+from .torch_runner import TorchRunner
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class ExportError(Exception):
 
 def export_draft(model: CausalLM) -> OnnxGraph | None:
     """The model as a graph that was checked against it, or None where there is none to be had."""
-    if model.num_parameters() < MIN_PARAMETERS or not (can_roll_back(model) and can_batch(model)):
+    if model.num_parameters() < MIN_PARAMETERS or not (can_roll_back(model) and takes_trees(model)):
         return None
     try:
         graph = OnnxGraph(_build(model))

@@ -13,6 +13,10 @@ def chain(width: int) -> list[int]:
     return list(range(-1, width - 1))
 
 
+def chain_ancestry(rows: int, width: int, device: torch.device) -> Tensor:
+    return torch.ones(width, width, dtype=torch.bool, device=device).tril().expand(rows, -1, -1)
+
+
 def ancestry(parents: Parents) -> Tensor:
     """`[rows, nodes, nodes]`: true where the second node is the first, or one of its ancestors."""
     parent = torch.tensor(parents).clamp(min=0)

@@ -46,7 +46,7 @@ class OnnxRunner(Runner):
     prefill_chunk = 256  # the graph computes logits for every token that it reads
 
     def __init__(self, graph: OnnxGraph, model: CausalLM, slots: int) -> None:
-        super().__init__(slots, torch.device("cpu"))
+        super().__init__(model, slots)
         config = compat.text_config(model)
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -13,12 +13,14 @@ import torch
 from datasets import Dataset
 
 from .. import compat
+from ..acceptance.guards import control_tokens
 from ..acceptance.judged import JudgeRule
 from ..acceptance.rules import Rule
 from ..compat import CausalLM
 from ..decoding.arguments import check_length
 from ..decoding.loop import Decoder
-from ..drafters.model import JudgeCandidateGenerator, check_pair
+from ..drafters.model import JudgeCandidateGenerator
+from ..drafters.pairs import check_pair
 from ..evaluation.quality import compare_thresholds
 from ..features import STATES
 from ..judge.config import JudgeConfig, check_threshold
@@ -27,7 +29,6 @@ from ..judge.identity import ModelIdentity
 from ..mining.autojudge import AutoJudgeMiner
 from ..mining.run_folder import RunFolder
 from ..mining.store import Label, LabelStore
-from ..runtime.runner import can_batch
 from ..tasks import Task, resolve_task
 from ..tasks.task import Example, read_examples
 from .arguments import JudgeTrainingArguments
@@ -108,7 +109,7 @@ class AutoJudgeTrainer:
             self.models["draft"],
             list(self.args.features),
             threshold,
-            self._control_tokens(),
+            sorted(control_tokens(self.processing_class)),
             training,
         )
         self.judge = Judge(config, self.fit.tensors)
@@ -151,12 +152,9 @@ class AutoJudgeTrainer:
         return examples
 
     def _decoder(self, rule: Rule | None = None, window: int | None = None) -> Decoder:
-        slots = self.args.batch_size
-        if slots > 1 and not (can_batch(self.model) and can_batch(self.assistant_model)):
-            logger.warning("This attention cannot take rows of different lengths, so prompts run one at a time.")
-            slots = 1
-        drafter = JudgeCandidateGenerator(self.assistant_model, slots)
-        return Decoder(self.model, drafter, compat.stop_token_ids(self.model.generation_config), rule, window)
+        drafter = JudgeCandidateGenerator(self.assistant_model, self.args.batch_size)
+        stop_tokens = compat.stop_token_ids(self.model.generation_config)
+        return Decoder(self.model, drafter, stop_tokens, rule, window, as_if_alone=True)
 
     def _answer_of(self, response: list[int]) -> Any:
         text = self.processing_class.decode(response, skip_special_tokens=True)
@@ -167,10 +165,6 @@ class AutoJudgeTrainer:
                 f"The task {self.task.name!r} raised {error!r} on the response {text!r:.300}. Make it return None "
                 "where it finds no answer."
             ) from error
-
-    def _control_tokens(self) -> list[int]:
-        added = self.processing_class.added_tokens_decoder
-        return sorted({*self.processing_class.all_special_ids, *(i for i, token in added.items() if token.special)})
 
     def _task_settings(self) -> dict[str, Any]:
         return {"task": self.task.name, "max_new_tokens": self.args.max_new_tokens}
