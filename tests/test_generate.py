@@ -100,7 +100,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(pair, name):
 def test_other_refusals_name_their_cause(pair):
     model, draft = pair
     call = dict(inputs=torch.tensor([PROMPT]), assistant_model=draft, judge=Exact(), max_new_tokens=4)
-    three_layers = LLAMA_LIKE | dict(num_hidden_layers=3)
     for change, cause in [
         (dict(cache_implementation="quantized"), "cache_implementation"),
         (dict(assistant_model=None), "assistant_model"),
@@ -111,6 +110,7 @@ def test_other_refusals_name_their_cause(pair):
             dict(assistant_model=tiny_model("recurrent_gemma", **LLAMA_LIKE | dict(num_hidden_layers=3))),
             "RecurrentGemma",
         ),
+        (dict(output_hidden_states=[1]), "output_hidden_states"),
         (dict(judge=True), "must be a Judge"),
         (dict(judge_threshold=0.5), "no meaning for Exact"),
         (dict(judge=None, judge_threshold=0.5), "needs a `judge`"),

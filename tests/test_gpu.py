@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from oracles import autojudge, judge_decoding
-from tiny import ARCHITECTURES, EOS, greedy, judged, random_judge, random_prompt, tiny_pair, uncached
+from tiny import ARCHITECTURES, EOS, greedy, judged, left_padded, random_judge, random_prompt, tiny_pair, uncached
 
 from judge_generate import Exact, JudgeCandidateGenerator, optimize
 from judge_generate.decoding.loop import Decoder
@@ -56,6 +56,19 @@ def test_mining_equals_the_papers_search(tmp_path):
     AutoJudgeMiner(decoder, store, answer, 16, skip_wrong_answers=False).mine(examples)
     for example in examples:
         assert store.load(example).labels == autojudge(model, draft, example.prompt, 16, answer, EOS)[0]
+
+
+def test_a_batch_that_thins_out_needs_few_graphs_and_leaves_a_sound_cache():
+    model, draft = (optimize(each.cuda()) for each in tiny_pair())
+    batch = left_padded([random_prompt(seed) for seed in range(7)], "cuda")
+    call = dict(max_new_tokens=40, eos_token_id=[5, 9], pad_token_id=0, return_dict_in_generate=True, **batch)
+    expected, output = model.generate(**call), model.generate(**call, assistant_model=draft, judge=Exact())
+    assert torch.equal(output.sequences, expected.sequences)
+    assert len({row.rounds for row in output.judge_stats.rows}) > 3
+    (workspace,) = getattr(model, CAPTURES_ATTRIBUTE).idle
+    assert {shape[0] for shape in workspace.captures} <= {1, 2, 4, 7}
+    for ours, theirs in zip(output.cache.layers, expected.cache.layers, strict=True):
+        torch.testing.assert_close(ours.keys[:, :, 8:], theirs.keys[:, :, 8:], atol=1e-3, rtol=0)
 
 
 def replayed_graphs(model):

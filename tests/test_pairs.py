@@ -45,6 +45,12 @@ def test_another_tokenizer_is_refused_by_name(pair):
         check_lossless(*pair, **tokenizers)
 
 
+def test_an_assistant_tokenizer_is_accepted_for_a_target_saved_without_one(tmp_path):
+    model, draft = tiny_pair("qwen2")
+    model.save_pretrained(tmp_path)
+    check_lossless(type(model).from_pretrained(tmp_path), draft, assistant_tokenizer=tiny_tokenizer())
+
+
 def test_other_dtypes(pair):
     check_lossless(pair[0], copy.deepcopy(pair[1]).bfloat16())
     check_lossless(copy.deepcopy(pair[0]).double(), pair[1])

@@ -57,6 +57,8 @@ def checked_config(model: CausalLM, arguments: dict[str, Any]) -> GenerationConf
     for name, value in others.items():
         if not (value is None or value is False or name in HONOURED or _marks_only_text(model, name, value)):
             raise unsupported(f"`{name}`", "Leave it out")
+    if not isinstance(config.output_hidden_states, int | None):
+        raise unsupported("A choice of layers in `output_hidden_states`", "Pass True")
     chunk = config.prefill_chunk_size
     if chunk is not None and (type(chunk) is not int or chunk < 1):
         raise ValueError(f"`prefill_chunk_size` must be a positive integer, got {chunk!r}.")

@@ -53,7 +53,9 @@ class Call:
         cache = model_kwargs["cache"]
         prompts = Prompts.read(input_ids, (len(input_ids), compat.mask_length(config, input_ids)), model_kwargs)
         max_length, stop_tokens, other_criteria = _split_criteria(stopping_criteria, config)
-        new_tokens = max(1, max_length - input_ids.shape[1])
+        # A static cache fails only if the text does outgrow it, and then there is no point in going on.
+        too_many = compat.cache_capacity(cache) - prompts.mask.shape[1] + 2
+        new_tokens = max(1, min(max_length - input_ids.shape[1], too_many))
         prompts.check_fit(model, new_tokens)
 
         rows = prompts.rows(new_tokens, self.threshold)

@@ -65,7 +65,7 @@ def _resolve_guards(
         return guards
     strict = {*guards.strict_tokens, *compat.special_token_ids(config)}
     strict |= compat.special_token_ids(model.generation_config)
-    if tokenizer is None:
+    if tokenizer is None and not rule.strict_tokens:
         tokenizer = own_tokenizer(model.name_or_path)
     if tokenizer is not None:
         strict |= control_tokens(tokenizer)

@@ -41,9 +41,11 @@ def own_tokenizer(name_or_path: str) -> Any:
     if not name_or_path:
         return None
     try:
-        return AutoTokenizer.from_pretrained(name_or_path, local_files_only=True, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name_or_path, local_files_only=True, trust_remote_code=False)
     except (OSError, ValueError, ImportError):
         return None
+    # Where no files were saved, transformers may make up a tokenizer of special tokens alone.
+    return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) else None
 
 
 @lru_cache(maxsize=4)  # listing a vocabulary can take longer than a short request

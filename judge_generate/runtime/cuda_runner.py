@@ -88,20 +88,23 @@ class CudaGraphRunner(TorchRunner):
     def _forward(
         self, tokens: Tensor, first_slot: int, counts: Sequence[int], parents: Parents | None, keep: int, states: bool
     ) -> Pass:
-        rows, width = tokens.shape
+        real_rows, width = tokens.shape
         if parents is not None or first_slot or width > MAX_WIDTH:
             return super()._forward(tokens, first_slot, counts, parents, keep, states)
-        lengths = self.lengths[:rows]
-        columns = max(MIN_COLUMNS, 1 << (max(lengths) + width - 1).bit_length())
+        # Rows end one by one, and a graph for each count would cost more than it saves. The slots that ride along are
+        # written only past their lengths.
+        lengths = self.lengths[: _next_power_of_two(real_rows)]
+        rows = len(lengths)
+        columns = max(MIN_COLUMNS, _next_power_of_two(max(lengths) + width))
         self._forget_if_buffers_moved()
         shape = (rows, width, columns, keep, states)
         capture = self.workspace.captures.get(shape)
         is_first_of_shape = capture is None
         if capture is None:
             sees = chain_ancestry(rows, width, self.device)
-            capture = Capture(tokens.new_empty(rows, width), tokens.new_empty(2, rows), sees)
-        capture.tokens.copy_(tokens)
-        capture.sizes.copy_(torch.tensor([lengths, counts]), non_blocking=True)
+            capture = Capture(tokens.new_zeros(rows, width), tokens.new_empty(2, rows), sees)
+        capture.tokens[:real_rows] = tokens
+        capture.sizes.copy_(torch.tensor([lengths, [*counts, *[0] * (rows - real_rows)]]), non_blocking=True)
         arguments = (capture.tokens, capture.sizes, capture.sees, slice(0, rows), columns, keep, states)
 
         # The first pass warms up and grows the buffers. It also spares a capture for a shape that never recurs.
@@ -109,7 +112,7 @@ class CudaGraphRunner(TorchRunner):
             result = self._masked_pass(*arguments)
             self._forget_if_buffers_moved()
             self.workspace.captures[shape] = capture
-            return result
+            return _copy_rows(result, real_rows)
         if capture.replay is None:
             graph = torch.cuda.CUDAGraph()
             with _capturing, torch.cuda.device(self.device):
@@ -120,13 +123,21 @@ class CudaGraphRunner(TorchRunner):
         graph, result = capture.replay
         graph.replay()
         # The graphs share their memory, so the next replay overwrites these.
-        return Pass(result.logits.clone(), None if result.states is None else result.states.clone())
+        return _copy_rows(result, real_rows)
 
     def _forget_if_buffers_moved(self) -> None:
         first = next(iter(self.cache.slot_layers.values())).buffers
         capacity = first[0].shape[2] if first else 0
         if capacity != self.workspace.capacity:
             self.workspace.captures, self.workspace.capacity, self.workspace.memory = {}, capacity, None
+
+
+def _next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def _copy_rows(result: Pass, rows: int) -> Pass:
+    return Pass(result.logits[:rows].clone(), None if result.states is None else result.states[:rows].clone())
 
 
 def _signature(model: CausalLM) -> list[Any]:
