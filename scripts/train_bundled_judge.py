@@ -34,7 +34,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help=DATA_HELP)
     parser.add_argument("--output-dir", type=Path, default=Path(__file__).parents[1] / "runs" / NAME)
-    parser.add_argument("--mining-rows", type=int, default=450)
+    parser.add_argument("--mining-rows", type=int, default=299)
     parser.add_argument("--threshold-rows", type=int, default=100)
     parser.add_argument("--test-rows", type=int, default=120)
     options = parser.parse_args()
