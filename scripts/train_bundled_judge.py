@@ -5,7 +5,6 @@ Every stage resumes from --output-dir. See docs/bundled-judge.md.
 
 import argparse
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 
 from datasets import Dataset
@@ -23,11 +22,16 @@ MAX_DROP = 0.03
 
 
 def choose_threshold(results):
-    """Going from strict to loose, the last before one whose observed drop is over the budget."""
-    within_budget = list(takewhile(lambda result: round(result["drop"], 9) <= MAX_DROP, results))
-    if not within_budget:
-        raise SystemExit(f"Even the strictest threshold costs too much. Try stricter ones.\n{results}")
-    return within_budget[-1]["threshold"]
+    """The loosest whose drop is within the budget, on a line through zero against the number of judged tokens.
+
+    One threshold's own drop is too noisy to go by, and harm adds up along a response.
+    """
+    judged = [result["judged"]["judged"] for result in results]
+    drop_per_token = sum(result["drop"] for result in results) / sum(judged)
+    safe = [result for result, count in zip(results, judged, strict=True) if count * drop_per_token <= MAX_DROP]
+    if not safe:
+        raise SystemExit("Even the strictest threshold costs too much. Try stricter ones.")
+    return safe[-1]["threshold"]
 
 
 def main():
@@ -35,8 +39,8 @@ def main():
     parser.add_argument("--data", type=Path, help=DATA_HELP)
     parser.add_argument("--output-dir", type=Path, default=Path(__file__).parents[1] / "runs" / NAME)
     parser.add_argument("--mining-rows", type=int, default=299)
-    parser.add_argument("--threshold-rows", type=int, default=100)
-    parser.add_argument("--test-rows", type=int, default=120)
+    parser.add_argument("--threshold-rows", type=int, default=80)
+    parser.add_argument("--test-rows", type=int, default=100)
     options = parser.parse_args()
 
     train = load_gsm8k("train", options.data)
