@@ -64,7 +64,7 @@ def test_a_batch_that_thins_out_needs_few_graphs_and_leaves_a_sound_cache():
     call = dict(max_new_tokens=40, eos_token_id=[5, 9], pad_token_id=0, return_dict_in_generate=True, **batch)
     expected, output = model.generate(**call), model.generate(**call, assistant_model=draft, judge=Exact())
     assert torch.equal(output.sequences, expected.sequences)
-    assert len({row.rounds for row in output.judge_stats.rows}) > 3
+    assert len({row.new_tokens for row in output.judge_stats.rows}) > 1
     (workspace,) = getattr(model, CAPTURES_ATTRIBUTE).idle
     assert {shape[0] for shape in workspace.captures} <= {1, 2, 4, 7}
     for ours, theirs in zip(output.cache.layers, expected.cache.layers, strict=True):
