@@ -27,7 +27,7 @@ def parse_options():
     parser.add_argument("--assistant-model", default=DEMO_DRAFT)
     parser.add_argument("--judge", help="default: the bundled one")
     parser.add_argument("--dtype", default="auto", help="in which the models are loaded (default: the checkpoint's)")
-    parser.add_argument("--prompts", type=positive_integer, default=20, help="for lossless and judged decoding")
+    parser.add_argument("--prompts", type=positive_integer, default=15, help="for lossless and judged decoding")
     parser.add_argument("--slow-prompts", type=positive_integer, default=3, help="for the other settings")
     parser.add_argument("--max-new-tokens", type=positive_integer, default=128)
     parser.add_argument("--output", type=Path, help="write every request's timing to this JSON file")

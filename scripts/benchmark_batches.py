@@ -27,7 +27,7 @@ def parse_options():
     parser.add_argument("--data", type=Path, help=DATA_HELP)
     parser.add_argument("--batch-sizes", type=positive_integer, nargs="+", default=[1, 4, 16])
     parser.add_argument("--batches", type=positive_integer, default=2, help="of each size; stock runs the first only")
-    parser.add_argument("--max-new-tokens", type=positive_integer, default=64)
+    parser.add_argument("--max-new-tokens", type=positive_integer, default=48)
     parser.add_argument("--output", type=Path, help="write every request's timing to this JSON file")
     return parser.parse_args()
 
