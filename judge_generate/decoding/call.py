@@ -51,7 +51,7 @@ class Call:
     ) -> Tensor | JudgedOutput:
         config: Any = generation_config
         cache = model_kwargs["cache"]
-        prompts = Prompts.read(input_ids, (len(input_ids), compat.mask_length(config, input_ids)), model_kwargs)
+        prompts = Prompts.read(input_ids, config, model_kwargs)
         max_length, stop_tokens, other_criteria = _split_criteria(stopping_criteria, config)
         # A static cache fails only if the text does outgrow it, and then there is no point in going on.
         too_many = compat.cache_capacity(cache) - prompts.mask.shape[1] + 2

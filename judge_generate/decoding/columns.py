@@ -44,7 +44,7 @@ class Columns:
         streamer: Any,
         recorded: Sequence[str],
     ) -> None:
-        self.input_ids = self.sequences = input_ids
+        self.sequences = input_ids
         self.rows = rows
         self.pad_token = pad_token
         self.criteria = criteria

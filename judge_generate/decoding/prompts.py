@@ -22,10 +22,11 @@ class Prompts:
     cached: int  # columns in the caller's cache
 
     @classmethod
-    def read(cls, input_ids: Tensor, mask_shape: tuple[int, int], model_kwargs: dict[str, Any]) -> "Prompts":
+    def read(cls, input_ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> "Prompts":
         if input_ids.ndim != 2 or not input_ids.numel():
             raise ValueError(f"`input_ids` must be [rows, tokens] and not empty, got {tuple(input_ids.shape)}.")
         mask = model_kwargs.get("attention_mask")
+        mask_shape = len(input_ids), compat.mask_length(config, input_ids)
         mask = torch.ones(mask_shape, dtype=torch.bool) if mask is None else mask.bool().cpu()
         cache = model_kwargs["cache"]
         prompts = cls(input_ids, mask, int(cache.get_seq_length()))
