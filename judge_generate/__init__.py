@@ -17,7 +17,11 @@ from .tasks import Task
 from .training.arguments import JudgeTrainingArguments
 
 if TYPE_CHECKING:
-    from .training.trainer import AutoJudgeTrainer
+    from .training.autojudge import AutoJudgeTrainer
+    from .training.selfjudge import SelfJudgeTrainer
+    from .training.trainer import JudgeTrainer
+
+_TRAINER_MODULES = {"AutoJudgeTrainer": "autojudge", "SelfJudgeTrainer": "selfjudge", "JudgeTrainer": "trainer"}
 
 __all__ = [
     "AutoJudgeTrainer",
@@ -28,10 +32,12 @@ __all__ = [
     "JudgeCandidateGenerator",
     "JudgeConfig",
     "JudgeStats",
+    "JudgeTrainer",
     "JudgeTrainingArguments",
     "Margin",
     "Mismatches",
     "Rule",
+    "SelfJudgeTrainer",
     "Task",
     "TopK",
     "generate",
@@ -45,9 +51,9 @@ install()
 
 def __getattr__(name: str) -> Any:
     """Trainers load on first use, so that decoding needs neither scikit-learn nor datasets."""
-    if name != "AutoJudgeTrainer":
+    if name not in _TRAINER_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        return getattr(import_module(".training.trainer", __name__), name)
+        return getattr(import_module(f".training.{_TRAINER_MODULES[name]}", __name__), name)
     except ModuleNotFoundError as error:
         raise ImportError(f"{name} needs {error.name}. Install judge_generate with its `train` extra.") from error

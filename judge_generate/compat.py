@@ -20,7 +20,11 @@ def text_config(model: CausalLM) -> Any:
 
 
 def context_length(model: CausalLM) -> int:
-    return getattr(text_config(model), "max_position_embeddings", None) or sys.maxsize
+    return configured_context_length(text_config(model))
+
+
+def configured_context_length(config: Any) -> int:
+    return getattr(config, "max_position_embeddings", None) or sys.maxsize
 
 
 def rotary_rescaling_length(model: CausalLM) -> int | None:

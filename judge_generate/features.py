@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 STATES = ("target_state", "draft_state")
+TARGET_SIGNALS = ("margin", "rank", "entropy")
 DRAFT_SIGNALS = ("kl", "draft_confidence")
-SIGNALS = ("margin", "rank", "entropy", *DRAFT_SIGNALS)
+SIGNALS = TARGET_SIGNALS + DRAFT_SIGNALS
 FEATURES = STATES + SIGNALS
-DEFAULT_FEATURES = ("target_state", *SIGNALS)
 
 
 def check_feature_names(names: Sequence[str]) -> None:

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import torch
 import transformers
-from gsm8k_rows import DATA_HELP, load_gsm8k
+from benchmark_rows import DATA_HELP, load_rows
 from tqdm.auto import tqdm
 
 from judge_generate import Judge, optimize
-from judge_generate.cli.generate import DEMO_DRAFT, DEMO_TARGET, load_model
 from judge_generate.cli.main import positive_integer
+from judge_generate.cli.models import DEMO_DRAFT, DEMO_TARGET, load_model
 from judge_generate.evaluation.intervals import bootstrap
 from judge_generate.evaluation.speed import settings_to_compare, speed_table, time_request, tokens_per_second
-from judge_generate.tasks.task import encode_prompt
+from judge_generate.tasks.examples import encode_prompt
 
 
 def parse_options():
@@ -61,7 +61,7 @@ def main():
     options = parse_options()
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     prompts = [
-        encode_prompt(tokenizer, row["question"]) for row in load_gsm8k("test", options.data).take(options.prompts)
+        encode_prompt(tokenizer, row["question"]) for row in load_rows("gsm8k_test", options.data).take(options.prompts)
     ]
     few, length = prompts[: options.slow_prompts], options.max_new_tokens
     model, draft = (load_model(name, options.dtype) for name in (options.model, options.assistant_model))

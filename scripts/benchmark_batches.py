@@ -7,16 +7,16 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from gsm8k_rows import DATA_HELP, load_gsm8k
+from benchmark_rows import DATA_HELP, load_rows
 from transformers import AutoTokenizer
 
 from judge_generate import Exact, optimize
-from judge_generate.cli.generate import DEMO_DRAFT, DEMO_TARGET, load_model
 from judge_generate.cli.main import positive_integer
+from judge_generate.cli.models import DEMO_DRAFT, DEMO_TARGET, load_model
 from judge_generate.decoding.loop import Decoder
 from judge_generate.evaluation.speed import settings_to_compare, speed_table, time_request
 from judge_generate.runtime.runner import Runner
-from judge_generate.tasks.task import encode_prompt
+from judge_generate.tasks.examples import encode_prompt
 
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.05}
 LONG_PROMPT = "Write a long story about a lighthouse keeper."
@@ -62,7 +62,7 @@ def long_response(model, draft, prompt):
 def main():
     options = parse_options()
     tokenizer = AutoTokenizer.from_pretrained(DEMO_TARGET)
-    rows = load_gsm8k("test", options.data).take(max(options.batch_sizes) * options.batches)
+    rows = load_rows("gsm8k_test", options.data).take(max(options.batch_sizes) * options.batches)
     prompts = [encode_prompt(tokenizer, row["question"]) for row in rows]
     model, draft = load_model(DEMO_TARGET), load_model(DEMO_DRAFT)
     timings = {}

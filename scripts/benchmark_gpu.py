@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from judge_generate import Judge, JudgeConfig, optimize
 from judge_generate.evaluation.speed import settings_to_compare, speed_table, time_request, tokens_per_second
-from judge_generate.features import DEFAULT_FEATURES
+from judge_generate.features import SIGNALS
 from judge_generate.judge.identity import ModelIdentity
 
 VOCAB = 128256
@@ -34,7 +34,7 @@ def random_model(shape, successors):
 
 
 def judge_that_keeps_nothing(model, draft):
-    config = JudgeConfig(ModelIdentity.of(model), ModelIdentity.of(draft), list(DEFAULT_FEATURES), threshold=0.1)
+    config = JudgeConfig(ModelIdentity.of(model), ModelIdentity.of(draft), ["target_state", *SIGNALS], threshold=0.1)
     zeros = torch.zeros(config.width)
     return Judge(config, {"mean": zeros, "scale": zeros + 1, "weight": zeros, "bias": torch.tensor(0.0)})
 

@@ -1,18 +1,20 @@
 """Makes the judge that ships for SmolLM2-1.7B-Instruct: mine, fit, choose a threshold, test, bundle.
 
-Every stage resumes from --output-dir. See docs/bundled-judge.md.
+Every stage resumes from --output-dir. See docs/smollm2-judges.md.
 """
 
 import argparse
+import os
 from dataclasses import replace
 from pathlib import Path
 
+from benchmark_rows import DATA_HELP, load_rows
 from datasets import Dataset
-from gsm8k_rows import DATA_HELP, load_gsm8k
 from transformers import AutoTokenizer
 
 from judge_generate import AutoJudgeTrainer, JudgeTrainingArguments, optimize
-from judge_generate.cli.generate import DEMO_DRAFT, DEMO_TARGET, load_model
+from judge_generate.cli.models import DEMO_DRAFT, DEMO_TARGET, load_model
+from judge_generate.features import SIGNALS
 from judge_generate.judge.files import BUNDLED
 
 NAME = "smollm2-1.7b-gsm8k"
@@ -43,7 +45,7 @@ def main():
     parser.add_argument("--test-rows", type=int, default=100)
     options = parser.parse_args()
 
-    train = load_gsm8k("train", options.data)
+    train = load_rows("gsm8k_train", options.data)
     # Only short, right responses are mined. Rows with short solutions waste the least time on the others.
     short = Dataset.from_list(sorted(train.take(FIRST_THRESHOLD_ROW), key=lambda row: len(row["answer"])))
     trainer = AutoJudgeTrainer(
@@ -52,7 +54,13 @@ def main():
         processing_class=AutoTokenizer.from_pretrained(DEMO_TARGET),
         task="gsm8k",
         args=JudgeTrainingArguments(
-            options.output_dir, max_new_tokens=200, batch_size=12, skip_wrong_answers=True, skip_longer_than=100
+            options.output_dir,
+            max_new_tokens=200,
+            batch_size=12,
+            skip_wrong_answers=True,
+            skip_longer_than=100,
+            features=["target_state", *SIGNALS],
+            dataset_names=["openai/gsm8k"],
         ),
         train_dataset=short.take(options.mining_rows),
     )
@@ -66,10 +74,10 @@ def main():
     print(*results, sep="\n", flush=True)
     judge.threshold = choose_threshold(results)
 
-    test = load_gsm8k("test", options.data).take(options.test_rows)
+    test = load_rows("gsm8k_test", options.data).take(options.test_rows)
     judge.config.quality = results + trainer.compare_thresholds([judge.threshold], test, "gsm8k-test")
     judge.config.training["held_out"] = trainer.fit.report(judge.threshold)
-    judge.save_pretrained(BUNDLED / NAME)
+    judge.save_pretrained(os.path.relpath(BUNDLED / NAME))  # the card shows this path
     print(judge.config.quality[-1])
 
 

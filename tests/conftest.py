@@ -1,7 +1,8 @@
+import datasets
 import pytest
 import torch
 from hypothesis import settings
-from tiny import tiny_pair
+from tiny import tiny_pair, tiny_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
@@ -12,3 +13,17 @@ torch.set_num_threads(1)  # tiny models lose more to threads than they gain
 def pair():
     """Shared, so tests must not change it."""
     return tiny_pair()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_datasets_cache(tmp_path_factory):
+    datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
+
+
+@pytest.fixture(scope="session")
+def saved_pair(pair, tmp_path_factory):
+    """The folders of the target, with its tokenizer, and of the draft."""
+    folder = tmp_path_factory.mktemp("models")
+    for name, saved in [("target", pair[0]), ("target", tiny_tokenizer()), ("draft", pair[1])]:
+        saved.save_pretrained(folder / name)
+    return str(folder / "target"), str(folder / "draft")

@@ -75,3 +75,20 @@ def autojudge(model, draft, prompt, max_new_tokens, answer_of, eos):
                 tokens = swapped
         index += 1
     return labels, features
+
+
+def selfjudge(model, draft, prompt, max_new_tokens, suffix_length):
+    """The paper's score, a term at a time. Returns (position, target token, draft token, score) for each mismatch."""
+
+    def log_p(token, context):
+        return uncached(model, context)[0][-1].double().log_softmax(-1)[token].item()
+
+    y = greedy(model, prompt, len(prompt) + max_new_tokens)
+    labels = []
+    for i in range(len(prompt), len(y)):
+        if (z := next_token(draft, y[:i])) != y[i]:
+            score = log_p(z, y[:i]) - log_p(y[i], y[:i])
+            for k in range(1, min(suffix_length, len(y) - 1 - i) + 1):
+                score += log_p(y[i + k], [*y[:i], z, *y[i + 1 : i + k]]) - log_p(y[i + k], y[: i + k])
+            labels.append((i - len(prompt), y[i], z, score))
+    return labels

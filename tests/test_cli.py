@@ -11,12 +11,9 @@ from judge_generate.cli.stream import ColouredStreamer
 
 
 @pytest.fixture
-def command(pair, tmp_path):
-    for name, saved in [("target", pair[0]), ("target", tiny_tokenizer()), ("draft", pair[1])]:
-        saved.save_pretrained(tmp_path / name)
+def command(pair, saved_pair, tmp_path):
     random_judge(*pair).save_pretrained(tmp_path / "judge")
-    models = ["--model", str(tmp_path / "target"), "--assistant-model", str(tmp_path / "draft")]
-    return ["generate", "5 6 7", *models, "--max-new-tokens", "20"]
+    return ["generate", "5 6 7", "--model", saved_pair[0], "--assistant-model", saved_pair[1], "--max-new-tokens", "20"]
 
 
 def timed_settings(output):

@@ -3,16 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from oracles import autojudge, judge_decoding
+from oracles import autojudge, judge_decoding, selfjudge
 from tiny import ARCHITECTURES, EOS, greedy, judged, left_padded, random_judge, random_prompt, tiny_pair, uncached
+from trainers import LENGTH, PROMPTS, answer_of_tokens, labels_of, make_trainer
 
-from judge_generate import Exact, JudgeCandidateGenerator, optimize
+from judge_generate import Exact, JudgeCandidateGenerator, SelfJudgeTrainer, optimize
 from judge_generate.decoding.loop import Decoder
 from judge_generate.decoding.rows import Row
-from judge_generate.mining.autojudge import AutoJudgeMiner
-from judge_generate.mining.store import LabelStore
 from judge_generate.runtime.cuda_runner import CAPTURES_ATTRIBUTE
-from judge_generate.tasks.task import Example
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 PROMPT = random_prompt(4)
@@ -45,17 +43,14 @@ def test_16_bit_rows_differ_from_the_targets_choice_only_at_near_ties(dtype):
         assert (logits.amax(-1) - logits[range(len(logits)), row.response]).max() < 0.2
 
 
-def test_mining_equals_the_papers_search(tmp_path):
+def test_mining_equals_the_papers_procedures(tmp_path):
     model, draft = (optimize(each.cuda()) for each in tiny_pair(eos_token_id=EOS))
-    examples, store = [Example(seed, random_prompt(seed), None) for seed in range(5)], LabelStore(tmp_path, {}, {})
-    decoder = Decoder(model, JudgeCandidateGenerator(draft, slots=3), {EOS}, window=0)
-
-    def answer(tokens):
-        return tokens[-1] % 2
-
-    AutoJudgeMiner(decoder, store, answer, 16, skip_wrong_answers=False).mine(examples)
-    for example in examples:
-        assert store.load(example).labels == autojudge(model, draft, example.prompt, 16, answer, EOS)[0]
+    searched = make_trainer((model, draft), tmp_path / "auto").mine()
+    scored = make_trainer((model, draft), tmp_path / "self", None, kind=SelfJudgeTrainer).mine()
+    for prompt_id, prompt in enumerate(PROMPTS):
+        assert labels_of(searched, prompt_id) == autojudge(model, draft, prompt, LENGTH, answer_of_tokens, EOS)[0]
+        expected = [label[-1] for label in selfjudge(model, draft, prompt, LENGTH, 20)]
+        assert [row["score"] for row in scored if row["prompt_id"] == prompt_id] == pytest.approx(expected, abs=1e-2)
 
 
 def test_a_batch_that_thins_out_needs_few_graphs_and_leaves_a_sound_cache():

@@ -10,8 +10,8 @@ from huggingface_hub import ModelCard
 from tiny import judged, perturbed, random_judge, random_prompt, tiny_model
 
 from judge_generate import Judge, optimize
-from judge_generate.features import DEFAULT_FEATURES, SIGNALS, Mismatches
-from judge_generate.judge import files, head
+from judge_generate.features import SIGNALS, Mismatches
+from judge_generate.judge import head
 
 
 @pytest.fixture
@@ -31,13 +31,6 @@ def test_a_saved_judge_loads_whole_with_its_latest_threshold(pair, folder):
     assert sorted(path.name for path in folder.iterdir()) == ["README.md", "config.json", "model.safetensors"]
     card = ModelCard.load(folder / "README.md")
     assert "P(important) < 0.125" in card.text and "Not measured" in card.text
-
-
-def test_a_hub_id_is_fetched_with_the_callers_options(folder, monkeypatch):
-    calls = []
-    monkeypatch.setattr(files, "hf_hub_download", lambda *args, **kw: calls.append((args, kw)) or folder / args[1])
-    assert Judge.from_pretrained("org/name", revision="v1").threshold == 0.5
-    assert calls[1] == (("org/name", "model.safetensors"), dict(subfolder=None, revision="v1", token=None))
 
 
 def test_saving_overwrites_nothing_that_is_not_a_judges(pair, folder, tmp_path):
@@ -118,7 +111,7 @@ def test_another_draft_is_refused_only_where_the_head_reads_its_state(pair):
     with pytest.raises(ValueError, match="made for the draft"):
         random_judge(*pair).check_models(pair[0], other)
     with pytest.warns(UserWarning, match="may not hold"):
-        random_judge(*pair, DEFAULT_FEATURES).check_models(pair[0], other)
+        random_judge(*pair, SIGNALS).check_models(pair[0], other)
 
 
 def test_for_model_picks_by_weights_and_task(pair, tmp_path, monkeypatch):

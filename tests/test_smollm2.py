@@ -14,7 +14,7 @@ from judge_generate.runtime import export
 from judge_generate.runtime.choose import draft_runner
 from judge_generate.runtime.onnx_runner import ONNX_ATTRIBUTE, OnnxRunner
 from judge_generate.runtime.torch_runner import TorchRunner
-from judge_generate.tasks.task import encode_prompt
+from judge_generate.tasks.examples import encode_prompt
 
 TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 QUESTIONS = ["Tom has 3 boxes of 4 pens. How many pens does he have?", "What is 15 minus 6?"]
@@ -70,7 +70,7 @@ def test_lossless_equals_plain_generate_up_to_a_stop_string(model, draft, tokeni
 def test_both_optimized_models_mine(model, draft, tokenizer, tmp_path):
     args = JudgeTrainingArguments(tmp_path, max_new_tokens=14, disable_tqdm=True)
     rows = [{"question": question} for question in QUESTIONS]
-    labels = AutoJudgeTrainer(model, draft, tokenizer, "gsm8k", args, rows).mine()
+    labels = AutoJudgeTrainer(model, draft, tokenizer, "gsm8k", args=args, train_dataset=rows).mine()
     first = labels[0]
     prompt = encode_prompt(tokenizer, QUESTIONS[first["prompt_id"]])
     assert (

@@ -2,10 +2,9 @@
 
 from argparse import Namespace
 
-import torch
 from rich.console import Console
 from rich.text import Text
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from ..compat import CausalLM
 from ..drafters.pairs import check_pair
@@ -13,20 +12,14 @@ from ..evaluation.speed import settings_to_compare, speed_table, time_request
 from ..judge.config import check_threshold
 from ..judge.head import Judge
 from ..runtime.optimize import optimize
-from ..tasks.task import encode_prompt
+from ..tasks.examples import encode_prompt
+from .models import load_model
 from .stream import JUDGED_STYLE, ColouredStreamer
 
-DEMO_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DEMO_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_PROMPT = (
     "A bakery makes 14 trays of rolls, with 12 rolls on each tray. It sells 95 rolls in the morning and 48 in the "
     "afternoon. How many rolls are left at the end of the day?"
 )
-
-
-def load_model(name: str, dtype: str = "auto") -> CausalLM:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
 
 
 def answer_and_time(options: Namespace) -> None:

@@ -2,9 +2,25 @@
 
 import argparse
 import logging
+import pkgutil
 from collections.abc import Sequence
+from typing import Any
 
-from .generate import DEMO_DRAFT, DEMO_PROMPT, DEMO_TARGET, answer_and_time
+from ..features import FEATURES
+from ..tasks import BUILT_IN
+from ..training.arguments import JudgeTrainingArguments
+from .generate import DEMO_PROMPT
+from .models import DEMO_DRAFT, DEMO_TARGET
+
+# Named, so that decoding never imports what training needs.
+COMMANDS = {
+    "demo": "generate:answer_and_time",
+    "generate": "generate:answer_and_time",
+    "mine": "train:mine",
+    "train": "train:train",
+    "push": "train:push",
+    "convert": "convert:convert",
+}
 
 
 def positive_integer(text: str) -> int:
@@ -16,38 +32,103 @@ def positive_integer(text: str) -> int:
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="judge-generate", description="Speculative decoding with a judge.")
     commands = parser.add_subparsers(dest="command", required=True)
+    _add_decoding(commands)
+    _add_training(commands.add_parser("mine", help="mine labels from your prompts; it resumes"), fits=False)
+    _add_training(commands.add_parser("train", help="mine, or take given labels, and fit a judge"), fits=True)
 
+    push = commands.add_parser("push", help="upload a judge or labels to the Hub")
+    push.add_argument("source", help="a judge's folder, an --output-dir, or labels in a file or a Hub dataset")
+    push.add_argument("repo_id", help="such as org/name")
+    push.add_argument("--labels", action="store_true", help="of an --output-dir, push the labels and not the judge")
+    push.add_argument("--private", action="store_const", const=True, help="the default for labels, which hold prompts")
+    push.add_argument("--public", action="store_const", const=False, dest="private")
+    push.add_argument("--target-id", help="for the card, the Hub id of a target that was loaded from a folder")
+    push.add_argument("--draft-id", help="the same for the draft")
+
+    convert = commands.add_parser("convert", help="turn a published pickled head or labels into our formats")
+    convert.add_argument("source", help="nothing in it is run")
+    convert.add_argument("output", help="a folder for a head, or a .parquet file for labels")
+    convert.add_argument("--model", help="a head's target")
+    convert.add_argument("--assistant-model", "--draft", help="its draft")
+    convert.add_argument("--judge-threshold", type=float, help="(default: the file's one for recall, or else 0)")
+    return parser
+
+
+def _add_models(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--model", default=DEMO_TARGET, help="the target: a Hub id or a folder (default: %(default)s)")
+    command.add_argument(
+        "--assistant-model", "--draft", help=f"its draft (default for the default target: {DEMO_DRAFT})"
+    )
+
+
+def _add_decoding(commands: Any) -> None:
     demo = commands.add_parser("demo", help="answer a maths question with SmolLM2 and its bundled judge")
     demo.set_defaults(prompt=DEMO_PROMPT, model=DEMO_TARGET, assistant_model=DEMO_DRAFT, judge=None)
 
     generate = commands.add_parser("generate", help="the same for your own prompt and models")
     generate.add_argument("prompt")
-    generate.add_argument(
-        "--model", default=DEMO_TARGET, help="the target: a Hub id or a folder (default: %(default)s)"
-    )
-    generate.add_argument(
-        "--assistant-model", "--draft", help=f"its draft (default for the default target: {DEMO_DRAFT})"
-    )
+    _add_models(generate)
     generate.add_argument("--judge", help="a Hub id or a folder (default: the bundled one, or else lossless)")
 
     for command in (demo, generate):
         command.add_argument("--judge-threshold", type=float, help="override the judge's own; 0 is lossless")
         command.add_argument("--max-new-tokens", type=positive_integer, default=256, help="(default: %(default)s)")
         command.add_argument("--no-compare", action="store_true", help="do not time plain and lossless decoding too")
-    return parser
+
+
+def _add_training(command: argparse.ArgumentParser, fits: bool) -> None:
+    command.add_argument("data", nargs="+", help="Hub datasets, or .jsonl, .json, .csv, .tsv, .parquet or .txt files")
+    command.add_argument("--output-dir", "-o", required=True, help="holds the run, which resumes from there")
+    _add_models(command)
+    command.add_argument("--device-map", help="for a target that needs several GPUs, such as auto")
+    command.add_argument(
+        "--method",
+        choices=("selfjudge", "autojudge", "given"),
+        help="(default: given for labels or spans, else autojudge with a task, else selfjudge)",
+    )
+    each = "; once, or once for each dataset"
+    command.add_argument("--task", action="append", help=f"{', '.join(BUILT_IN)}, or module:function{each}")
+    command.add_argument("--subset", action="append", help=f"a Hub dataset's configuration{each}")
+    command.add_argument("--split", action="append", help=f"a Hub dataset's split{each} (default: train)")
+    command.add_argument("--prompt-column", help="(default: the task's own, prompt or messages)")
+    command.add_argument("--encoding", help="of text files (default: UTF-8, or what a byte-order mark says)")
+    command.add_argument("--max-rows", type=positive_integer, help="of each dataset")
+
+    numbers = {
+        "max_new_tokens": (int, "the longest response"),
+        "batch_size": (int, "prompts decoded side by side; raise it on a GPU"),
+        "skip_longer_than": (int, "mine only responses of at most this many tokens"),
+        "suffix_length": (int, "later tokens that a SelfJudge score reads"),
+        "threshold_prompts": (int, "prompts on which AutoJudge sets SelfJudge's score threshold, given a task"),
+        "unimportant_share": (float, "without those, the share of scores that count as unimportant"),
+        "score_threshold": (float, "or else the score above which they do"),
+    }
+    if fits:
+        numbers |= {"recall": (float, "sets the judge's first threshold"), "seed": (int, "decides the folds")}
+        command.add_argument("--features", nargs="+", choices=FEATURES, help="(default: by cross-validation)")
+    for name, (kind, meaning) in numbers.items():
+        default = getattr(JudgeTrainingArguments, name)
+        text = meaning if default is None else f"{meaning} (default: {default})"
+        command.add_argument(f"--{name.replace('_', '-')}", type=kind, help=text)
+    command.add_argument("--skip-wrong-answers", action="store_true", help="mine only what the target gets right")
+    command.add_argument(
+        "--allow-unsandboxed-code", action="store_true", help="without a sandbox, run generated code with your rights"
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = build_parser()
     options = parser.parse_args(argv)
-    if options.assistant_model is None:
+    if options.command in ("generate", "mine", "train") and options.assistant_model is None:
         if options.model != DEMO_TARGET:
             parser.error("--model needs --assistant-model, a small model with the same tokenizer")
         options.assistant_model = DEMO_DRAFT
     logging.basicConfig(format="%(message)s")
     logging.getLogger("judge_generate").setLevel(logging.INFO)
     try:
-        answer_and_time(options)
+        pkgutil.resolve_name(f"{__package__}.{COMMANDS[options.command]}")(options)
+    except ModuleNotFoundError as error:
+        parser.exit(1, f"judge-generate: this needs {error.name}. Install judge_generate with its `train` extra.\n")
     except (ValueError, OSError) as error:
         parser.exit(1, f"judge-generate: {error}\n")
     except KeyboardInterrupt:

@@ -57,6 +57,7 @@ class Decoder:
         self.processors = processors
         self.on_tokens = on_tokens
         self.rows: list[Row] = []  # by slot
+        self.propose: Callable[[list[Row]], Draft] | None = None  # set by a caller that has better drafts of its own
 
     def decode(self, rows: Iterable[Row]) -> None:
         self.run((row, iter([None])) for row in rows)
@@ -95,20 +96,14 @@ class Decoder:
     def _step(self) -> None:
         """One round for every row: draft, verify in one target pass, and roll both caches back to what stayed."""
         rows, processors = self.rows, self.processors
-        reads = self.rule.reads if self.rule else ()
-        draft = self.drafter.propose(
-            [row.tokens[row.unknown :] if row.unknown else row.tokens for row in rows],
-            self._windows(),
-            states="draft_state" in reads,
-            sampler=processors.draft_probs if processors and processors.sample else None,
-        )
+        draft = self.propose(rows) if self.propose else self._ask_drafter()
         self.target.hold_all([row.tokens for row in rows], unread=1)
         roots = draft.tokens.new_tensor([row.tokens[-1:] for row in rows])
         outputs = self.target.feed(
             torch.cat([roots, draft.tokens], dim=1),
             counts=[1 + count for count in draft.counts],
             parents=draft.parents,
-            states="target_state" in reads,
+            states="target_state" in self._reads,
         )
 
         starts = [len(row.tokens) for row in rows]
@@ -119,6 +114,18 @@ class Decoder:
             verdicts = self._emit_token_by_token(draft, outputs, allowances, processors)
         for row, start, verdict in zip(rows, starts, verdicts, strict=True):
             self._settle(row, start, draft, verdict)
+
+    @property
+    def _reads(self) -> Collection[str]:
+        return self.rule.reads if self.rule else ()
+
+    def _ask_drafter(self) -> Draft:
+        return self.drafter.propose(
+            [row.tokens[row.unknown :] if row.unknown else row.tokens for row in self.rows],
+            self._windows(),
+            states="draft_state" in self._reads,
+            sampler=self.processors.draft_probs if self.processors and self.processors.sample else None,
+        )
 
     def _windows(self) -> list[int]:
         def wanted(rows: list[Row]) -> int:

@@ -20,12 +20,7 @@ def check_pair(model: CausalLM, assistant_model: Any, tokenizer: Any = None, ass
     if assistant_tokenizer is not None and tokenizer is None:
         tokenizer = own_tokenizer(model.name_or_path)
     if assistant_tokenizer is not None and tokenizer is not None:
-        if not _share_tokens(tokenizer, assistant_tokenizer):
-            raise ValueError(
-                "`assistant_tokenizer` numbers its tokens differently from the target's tokenizer, and a judge "
-                "compares the two models token by token. Choose a draft with the target's tokenizer, or call "
-                "`generate` without `judge=`."
-            )
+        check_tokenizers(tokenizer, assistant_tokenizer)
         return
     target_size, draft_size = (compat.text_config(each).vocab_size for each in (model, assistant_model))
     if abs(target_size - draft_size) > MAX_PADDING:
@@ -35,13 +30,23 @@ def check_pair(model: CausalLM, assistant_model: Any, tokenizer: Any = None, ass
         )
 
 
+def check_tokenizers(tokenizer: Any, assistant_tokenizer: Any) -> None:
+    if not _share_tokens(tokenizer, assistant_tokenizer):
+        raise ValueError(
+            "The draft's tokenizer (`assistant_tokenizer`) numbers its tokens differently from the target's, and a "
+            "judge compares the two models token by token. Choose a draft with the target's tokenizer."
+        )
+
+
 @lru_cache(maxsize=4)
-def own_tokenizer(name_or_path: str) -> Any:
-    """The tokenizer that was saved with a model, if it is on this machine."""
+def own_tokenizer(name_or_path: str, local_files_only: bool = True) -> Any:
+    """The tokenizer that was saved with a model, if it can be had."""
     if not name_or_path:
         return None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name_or_path, local_files_only=True, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            name_or_path, local_files_only=local_files_only, trust_remote_code=False
+        )
     except (OSError, ValueError, ImportError):
         return None
     # Where no files were saved, transformers may make up a tokenizer of special tokens alone.

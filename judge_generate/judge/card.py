@@ -9,29 +9,69 @@ from huggingface_hub import ModelCardData
 from ..storage import write_atomically
 from .config import JudgeConfig
 from .files import CARD
+from .identity import HUB_ID
 
 MARKER = "<!-- Written by Judge.save_pretrained. Delete this line to keep your edits. -->"
+METADATA = re.compile(rb"\A---.*?\n---", re.DOTALL)
+SOURCES = {
+    "autojudge": "model-labelled by AutoJudge (arXiv 2504.20039): important ones changed the task's answer",
+    "selfjudge": "model-labelled by SelfJudge (arXiv 2510.02329): important ones made the response much less likely",
+    "spans": "from responses with their wrong spans marked (arXiv 2501.19309)",
+}
+USAGE = """```python
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from judge_generate import Judge, optimize
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+tokenizer = AutoTokenizer.from_pretrained({target})
+model = optimize(AutoModelForCausalLM.from_pretrained({target}).to(device))
+draft = optimize(AutoModelForCausalLM.from_pretrained({draft}).to(device), role="draft")
+judge = Judge.from_pretrained({source})
+
+prompt = "What is 17 times 23?"
+if tokenizer.chat_template:
+    chat = [{{"role": "user", "content": prompt}}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+else:
+    inputs = tokenizer(prompt, return_tensors="pt")
+output = model.generate(**inputs.to(device), assistant_model=draft, judge=judge, max_new_tokens=48)
+print(tokenizer.decode(output[0]))
+```"""
 
 
-def write_card(config: JudgeConfig, folder: Path) -> None:
-    path = folder / CARD
-    if not path.exists() or MARKER.encode() in path.read_bytes():
-        write_atomically(path, render_card(config).encode())
+def is_edited(path: Path) -> bool:
+    """Whether a card holds someone's own text. The Hub starts a repository with metadata alone."""
+    return (
+        path.exists() and MARKER.encode() not in (text := path.read_bytes()) and bool(METADATA.sub(b"", text).strip())
+    )
 
 
-def render_card(config: JudgeConfig) -> str:
-    metadata = ModelCardData(library_name="judge_generate", tags=["speculative-decoding", "judge-decoding"])
+def write_card(config: JudgeConfig, folder: Path, source: str) -> None:
+    if not is_edited(folder / CARD):
+        write_atomically(folder / CARD, render_card(config, source).encode())
+
+
+def render_card(config: JudgeConfig, source: str) -> str:
+    training = config.training
+    metadata = ModelCardData(
+        library_name="judge_generate",
+        base_model=[each.hub_id for each in (config.target, config.draft) if each.hub_id] or None,
+        datasets=[name for name in training.get("datasets", ()) if "/" in name and HUB_ID.fullmatch(name)] or None,
+        tags=["speculative-decoding", "judge-decoding"],
+    )
+    if metadata.base_model:
+        metadata["base_model_relation"] = "adapter"  # left to itself, the Hub takes two base models for a merge
+    names = {"target": config.target.name, "draft": config.draft.name, "source": source}
     sections = [
         f"---\n{metadata.to_yaml()}\n---\n{MARKER}",
         f"# A judge for {_code(config.target.name)}",
         f"It keeps a token drafted by {_code(config.draft.name)} that the target would not have chosen when "
         f"P(important) < {config.threshold:.3g}. It reads {', '.join(map(_code, config.features))}.",
-        "```python\nfrom judge_generate import Judge\n\n"
-        'judge = Judge.from_pretrained("this folder, or its Hub id")\n'
-        "model.generate(**inputs, assistant_model=draft, judge=judge)\n```",
+        USAGE.format(**{role: repr(name) for role, name in names.items()}),
         "## Cost in quality",
         *_quality(config),
-        *(_training(config.training) if "held_out" in config.training else ()),
+        *training_section(training),
         "## Limits",
         "Its output differs from the target's. The figures hold for this pair, for greedy decoding and for prompts "
         "like those measured. `judge_threshold=0` is lossless.",
@@ -62,8 +102,45 @@ def _quality(config: JudgeConfig) -> list[str]:
     return lines
 
 
-def _training(training: dict[str, Any]) -> list[str]:
+def training_section(training: dict[str, Any]) -> list[str]:
+    if training.get("converted"):
+        return ["## Training", _conversion(training)]
+    if "held_out" not in training:
+        return []
+    return ["## Training", *_fit(training), *(_scores(training) if "score_report" in training else ())]
+
+
+def _fit(training: dict[str, Any]) -> list[str]:
     held_out = training["held_out"]
+    data = ", ".join(map(_code, training.get("datasets", ())))
+    task = "" if training["task"] == "none" else f" of {_code(training['task'])}"
+    source = SOURCES.get(training["method"], "labelled beforehand")
+    kept = f"Recall with {held_out['kept']:.1%} kept (threshold {held_out['threshold']:.3g})"
+    return [
+        f"{training['labels']} mismatches from {training['prompts']} prompts{task}{data and f' (data: {data})'}, "
+        f"{source}. {training['important']} are important. The figures are cross-validated by prompt, on the folds "
+        "that also chose the features and the regularisation.",
+        _predictors({"this head": held_out["head"], "the margin alone": held_out["margin"]}, kept),
+    ]
+
+
+def _scores(training: dict[str, Any]) -> list[str]:
+    rule = f"A score above {training['score_threshold']:.3g} counts as unimportant."
+    if not (report := training["score_report"]):
+        return [f"{rule} The figures above are against those scores. Whether the scores predict harm was not checked."]
+    return [
+        f"{rule} That was set on {report['labels']} AutoJudge labels from {report['prompts']} prompts, of which "
+        f"{report['important']} changed the answer. Here is how well it predicts those. An AUC of 0.5 is chance.",
+        _predictors({"the score": report["score"], "the margin alone": report["margin"]}, "Recall, as many kept"),
+    ]
+
+
+def _conversion(training: dict[str, Any]) -> str:
+    listed = ", ".join(f"{each:.3g}" for each in training["published_thresholds"]) or "none"
+    return f"Converted from a head of {_code(training['method'])}. Its file's thresholds: {listed}."
+
+
+def _predictors(predictors: dict[str, dict[str, Any]], recall_title: str) -> str:
     rows = [
         [
             name,
@@ -71,16 +148,9 @@ def _training(training: dict[str, Any]) -> list[str]:
             f"{figures['kept_at_90_recall']:.1%}",
             f"{figures['recall']:.1%}",
         ]
-        for name, figures in (("this head", held_out["head"]), ("the margin alone", held_out["margin"]))
+        for name, figures in predictors.items()
     ]
-    kept = f"Recall with {held_out['kept']:.1%} kept (threshold {held_out['threshold']:.3g})"
-    return [
-        "## Training",
-        f"{training['labels']} mismatches from {training['prompts']} prompts of the task {_code(training['task'])}, "
-        f"model-labelled by {_code(training['method'])}; {training['important']} are important. The figures are "
-        "cross-validated by prompt, on the folds that also chose the regularisation.",
-        _table(["Predictor", "AUC (95%)", "Kept at 90% recall", kept], rows),
-    ]
+    return _table(["Predictor", "AUC (95%)", "Kept at 90% recall", recall_title], rows)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

@@ -1,19 +1,25 @@
 """`Judge`: a standardised linear head that gives the probability that a mismatch is important."""
 
+import os
+import shutil
 import warnings
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import safetensors.torch
 import torch
+from huggingface_hub import HfApi
 from torch import Tensor, nn
 
 from ..compat import CausalLM
 from ..features import DRAFT_SIGNALS
 from ..storage import write_atomically
-from .card import write_card
+from .card import is_edited, write_card
 from .config import JudgeConfig, check_threshold
-from .files import BUNDLED, CONFIG, WEIGHTS, locate, read_weights
+from .files import BUNDLED, CARD, CONFIG, WEIGHTS, locate, read_weights
+from .hub import open_repository
 from .identity import ModelIdentity
 
 
@@ -84,18 +90,52 @@ class Judge(nn.Module):
             )
 
     def save_pretrained(self, save_directory: str | PathLike[str]) -> None:
-        folder = Path(save_directory)
+        self._save(Path(save_directory), self.config, os.fspath(save_directory))
+
+    def _save(self, folder: Path, config: JudgeConfig, source: str) -> None:
+        """`source` is what users will load it from."""
         if (folder / CONFIG).exists() or (folder / WEIGHTS).exists():
             # A model's files have the same names.
             try:
                 JudgeConfig.load(folder / CONFIG)
             except (ValueError, FileNotFoundError) as error:
                 raise ValueError(
-                    f"Saving would overwrite files in {folder} that are no judge's. Choose another folder."
+                    f"Saving would overwrite files in {source} that are no judge's. Choose another place."
                 ) from error
-        self.config.save(folder / CONFIG)
+        config.save(folder / CONFIG)
         write_atomically(folder / WEIGHTS, safetensors.torch.save(self.state_dict()))
-        write_card(self.config, folder)
+        write_card(config, folder, source)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool | None = None,
+        token: str | bool | None = None,
+        commit_message: str = "Upload a judge",
+        target_id: str | None = None,
+        draft_id: str | None = None,
+        card: str | PathLike[str] | None = None,
+    ) -> str:
+        """Upload the config, the weights and a card in one commit, and return the repository's address.
+
+        Models that were loaded from folders are named without their paths; `target_id` and `draft_id` give their Hub
+        ids. `card` is a file to use in place of the generated card, unless it is a generated one itself.
+        """
+        target, draft = self.config.target.for_sharing(target_id), self.config.draft.for_sharing(draft_id)
+        api = HfApi(token=token)
+        url, files = open_repository(api, repo_id, "model", private)
+        with TemporaryDirectory() as name:
+            folder = Path(name)
+            for existing in {CONFIG, CARD}.intersection(files):
+                shutil.copyfile(api.hf_hub_download(url.repo_id, existing), folder / existing)
+            if WEIGHTS in files:
+                (folder / WEIGHTS).touch()
+            if card is not None and is_edited(Path(card)):
+                shutil.copyfile(card, folder / CARD)
+            self._save(folder, replace(self.config, target=target, draft=draft), url.repo_id)
+            api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message=commit_message)
+        return str(url)
 
     @classmethod
     def from_pretrained(
@@ -106,11 +146,13 @@ class Judge(nn.Module):
         subfolder: str | None = None,
         revision: str | None = None,
         token: str | bool | None = None,
+        cache_dir: str | PathLike[str] | None = None,
+        local_files_only: bool = False,
     ) -> "Judge":
         """Load from a folder or a Hub id."""
-        config = JudgeConfig.load(locate(source, CONFIG, subfolder, revision=revision, token=token))
-        tensors = read_weights(locate(source, WEIGHTS, subfolder, revision=revision, token=token))
-        return cls(config, tensors, allow_finetune)
+        options = {"revision": revision, "token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
+        config = JudgeConfig.load(locate(source, CONFIG, subfolder, **options))
+        return cls(config, read_weights(locate(source, WEIGHTS, subfolder, **options)), allow_finetune)
 
     @classmethod
     def for_model(cls, model: CausalLM, task: str | None = None) -> "Judge":

@@ -1,6 +1,9 @@
 """Recognises a model by its shape and a few of its weights, whatever its name, dtype or kernels."""
 
-from dataclasses import dataclass
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import PureWindowsPath
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +12,7 @@ from .. import compat
 from ..compat import CausalLM
 
 SAMPLES = 32  # from each of four weights
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 TOLERANCE = 0.005  # relative; covers rounding to bfloat16 and to float16 together
 
 
@@ -29,11 +33,24 @@ class ModelIdentity:
         sampled = [model.get_input_embeddings(), *norms[:1], *norms[len(norms) // 2 :][:1], *norms[-1:]]
         fingerprint = [float(f"{value:.6g}") for module in sampled for value in _sample(module).tolist()]
         sizes = config.hidden_size, config.num_hidden_layers, config.vocab_size
-        return cls(model.name_or_path, config.model_type, *sizes, fingerprint)
+        # A folder is named in full, so that it cannot be taken for a Hub id.
+        name = os.path.abspath(model.name_or_path) if os.path.isdir(model.name_or_path) else model.name_or_path
+        return cls(name, config.model_type, *sizes, fingerprint)
+
+    @property
+    def hub_id(self) -> str | None:
+        return self.name if HUB_ID.fullmatch(self.name) else None
 
     @property
     def shape(self) -> str:
         return f"{self.model_type}, {self.num_layers} layers of {self.hidden_size}, {self.vocab_size} tokens"
+
+    def for_sharing(self, hub_id: str | None) -> "ModelIdentity":
+        """Without the path of a folder, which may tell who and where its owner is."""
+        if hub_id is not None and not HUB_ID.fullmatch(hub_id):
+            raise ValueError(f"{hub_id!r} is not a Hub id, such as org/name.")
+        # Windows paths split at either slash.
+        return replace(self, name=hub_id or self.hub_id or f"./{PureWindowsPath(self.name).name or 'model'}")
 
     def is_same_model(self, other: "ModelIdentity") -> bool:
         return (

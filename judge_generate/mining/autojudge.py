@@ -4,126 +4,94 @@ Walk the mismatches of the target's response from left to right. At each, put in
 finish. If the answer stays, the mismatch is unimportant and the search goes on from the new response.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Generator, Sequence
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
-from tqdm.auto import tqdm
 
-from ..decoding.loop import Decoder, Job
+from ..acceptance.verify import Draft
+from ..decoding.loop import Decoder
 from ..decoding.rows import Row
-from ..features import FEATURES, Mismatches
-from ..runtime.runner import Pass, Runner
-from ..tasks.task import Example
-from .run_folder import progress_bar
-from .store import Label, LabelStore, Search
+from ..decoding.window import MAX_COPIED, best_window
+from ..drafters.lookup import Guess, Phrasebook
+from ..tasks.examples import Example
+from .miner import RESPONSE_SHARE, Miner
+from .mismatches import disagreements, read_mismatches
+from .store import Label, LabelStore, Search, Status
 
 SCAN_WIDTH = 12  # tokens that the draft reads at a time in search of the next mismatch, which is rarely further
 
 
-class AutoJudgeMiner:
-    """Each prompt is one job of the decoder, so prompts share passes and a continuation reuses its prefix's cache."""
+class AutoJudgeMiner(Miner):
+    """With a `suffix_length`, each label gets its SelfJudge score too."""
 
     def __init__(
         self,
         decoder: Decoder,
         store: LabelStore,
-        answer_of: Callable[[list[int]], Any],
         max_new_tokens: int,
-        skip_wrong_answers: bool = False,
         skip_longer_than: int | None = None,
+        skip_wrong_answers: bool = False,
+        suffix_length: int | None = None,
     ) -> None:
-        self.decoder = decoder
-        self.store = store
-        self.answer_of = answer_of
-        self.max_new_tokens = max_new_tokens
+        super().__init__(decoder, store, max_new_tokens, skip_longer_than)
         self.skip_wrong_answers = skip_wrong_answers
-        self.longest_response = min(skip_longer_than or max_new_tokens, max_new_tokens)
-        self.new_labels = 0
+        self.suffix_length = suffix_length
+        self.phrasebooks: WeakKeyDictionary[Row, Phrasebook] = WeakKeyDictionary()
+        decoder.propose = self._copy_from_earlier_responses
 
-    def mine(self, examples: Sequence[Example], disable_tqdm: bool = False) -> None:
-        remaining = [example for example in examples if not self.store.is_done(example)]
-        done = len(examples) - len(remaining)
-        rows = ((Row(each.prompt, len(each.prompt) + self.max_new_tokens), each) for each in remaining)
-        with progress_bar("Mining", len(examples), done, disable_tqdm) as bar:
-            self.decoder.run((row, self._search(row, example, bar)) for row, example in rows)
+    def _status(self, example: Example, response: list[int]) -> Status:
+        if example.answer(response) is None:
+            return "no_answer"
+        if self.skip_wrong_answers and example.task.has_right_answers and example.score(response) != 1:
+            return "wrong_answer"
+        return "searching"
 
-    def _search(self, row: Row, example: Example, progress: tqdm) -> Job:
-        search = self.store.load(example)
-        if search is None:
-            # One token too many shows that a response is too long.
-            limit = row.max_length
-            row.max_length = min(limit, row.prompt_length + self.longest_response + 1)
+    def _label(self, row: Row, example: Example, search: Search) -> Generator[None, None, None]:
+        # Alike is not the same, so responses are held to the first one and cannot drift from it.
+        answer = example.answer(search.first_response or search.response)
+        start, phrasebook = len(example.prompt), Phrasebook()
+        phrasebook.add(example.prompt)
+        self.phrasebooks[row] = phrasebook
+        text = example.prompt + search.response
+        while mismatch := self._next_mismatch(
+            row, text, start + (search.labels[-1].position + 1 if search.labels else 0)
+        ):
+            at, token = mismatch
+            score = None
+            if self.suffix_length:
+                [score] = read_mismatches(self.decoder.runners, row.slot, text, {at: token}, self.suffix_length).scores
+            phrasebook.add(text, at + 1)
+            self.decoder.rewind(row, [*text[:at], token])
             yield
-            row.max_length = limit
-            search = self._begin(example, row.response)
-            self.store.save(example, search)
-        answer = self.answer_of(search.response)
-
-        # An earlier run's labels stand. Only their features have to be read again.
-        features = [
-            self._swap_in(row, [*example.prompt, *search.response[: label.position], label.draft_token])
-            for label in search.labels
-        ]
-        while search.status == "searching" and (mismatch := self._next_mismatch(row, example.prompt, search)):
-            position, token = mismatch
-            features.append(self._swap_in(row, [*example.prompt, *search.response[:position], token]))
-            yield
-            important = bool(self.answer_of(row.response) != answer)
-            search.labels.append(Label(position, search.response[position], token, important))
+            phrasebook.add(row.tokens, at + 1)
+            important = not example.keeps_answer(answer, row.response)
+            search.labels.append(Label(at - start, text[at], token, important, score))
             if not important:
-                search.response = row.response
-            self.store.save(example, search)
-            self.new_labels += 1
-            progress.set_postfix(new_labels=self.new_labels)
+                search.first_response = search.first_response or search.response
+                search.response, text = row.response, list(row.tokens)
+            self.store.save(search)
+            self._count(search, since=-1)
+            # Continuations get shorter as the search goes on.
+            left = max(0, len(text) - at) / len(search.response)
+            self._show(search, 1 - (1 - RESPONSE_SHARE) * left**2)
 
-        if features:
-            self.store.save_features(example, {name: torch.cat([each[name] for each in features]) for name in FEATURES})
-        if search.status == "searching":
-            search.status = "mined"
-            self.store.save(example, search)
-        progress.update()
-
-    def _begin(self, example: Example, response: list[int]) -> Search:
-        if len(response) > self.longest_response:
-            return Search(response, "too_long")
-        answer = self.answer_of(response)
-        if answer is None:
-            return Search(response, "no_answer")
-        if self.skip_wrong_answers and answer != example.reference:
-            return Search(response, "wrong_answer")
-        return Search(response)
-
-    def _next_mismatch(self, row: Row, prompt: list[int], search: Search) -> tuple[int, int] | None:
-        """The first position after the last label where the draft disagrees, and the draft's token there."""
-        tokens = prompt + search.response
-        self.decoder.rewind(row, tokens)
-        first = len(prompt) + (search.labels[-1].position + 1 if search.labels else 0)
-        for start in range(first, len(tokens), SCAN_WIDTH):
-            end = min(start + SCAN_WIDTH, len(tokens))
-            guesses = self._read(self.decoder.drafter.runner, row, end - 1, end - start).logits[0].argmax(-1)
-            for index, guess in enumerate(guesses.tolist(), start):
-                if guess != tokens[index]:
-                    return index - len(prompt), guess
+    def _next_mismatch(self, row: Row, text: list[int], first: int) -> tuple[int, int] | None:
+        self.decoder.rewind(row, text)
+        for start in range(first, len(text), SCAN_WIDTH):
+            for mismatch in disagreements(self.decoder.drafter.runner, row.slot, text[: start + SCAN_WIDTH], start):
+                return mismatch
         return None
 
-    def _swap_in(self, row: Row, tokens: list[int]) -> dict[str, Tensor]:
-        """Make `tokens`, which end in a draft token, the row's text. Returns that token's features."""
-        self.decoder.rewind(row, tokens)
-        target, draft = (self._read(runner, row, len(tokens), 2) for runner in self.decoder.runners)
-        mismatch = Mismatches(
-            tokens=torch.tensor(tokens[-1:]),
-            target_logits=target.logits[:, 0].cpu(),
-            draft_logits=draft.logits[:, 0].cpu(),
-            target_state=cast(Tensor, target.states)[:, 1].cpu(),
-            draft_state=cast(Tensor, draft.states)[:, 1].cpu(),
-        )
-        return {name: mismatch.features([name]) for name in FEATURES}
-
-    def _read(self, runner: Runner, row: Row, end: int, keep: int) -> Pass:
-        """The outputs at the last `keep` of the row's first `end` tokens."""
-        # A short gap in the cache rides along in the same pass.
-        start = max(min(runner.lengths[row.slot], end - keep), end - runner.prefill_chunk)
-        runner.hold(row.slot, row.tokens, start)
-        return runner.feed(torch.tensor([row.tokens[start:end]]), row.slot, keep=keep, states=True)
+    def _copy_from_earlier_responses(self, rows: Sequence[Row]) -> Draft:
+        """After a swap, the target mostly writes what it wrote before."""
+        guesses = [
+            self.phrasebooks[row].guess(row.tokens, min(MAX_COPIED, row.max_length - len(row.tokens) - 1))
+            if row in self.phrasebooks
+            else Guess([], 0.0)
+            for row in rows
+        ]
+        window = best_window([each.acceptance for each in guesses], self.decoder.target.is_compute_bound, copied=True)
+        counts = [min(window, len(each.tokens)) for each in guesses]
+        padded = [(each.tokens + [0] * window)[: max(counts)] for each in guesses]
+        return Draft(torch.tensor(padded, dtype=torch.long), counts)

@@ -1,56 +1,70 @@
 """The folder in which a long run keeps its results, so that it can resume."""
 
-import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from ..judge.identity import ModelIdentity
-from ..storage import read_json, read_versioned, write_json, write_versioned
-from ..tasks.task import Example
+from ..storage import read_versioned, write_versioned
+from ..tasks.examples import Example
+from .processes import Processes, processes
 
 FORMAT, FORMAT_VERSION = "judge_generate run", 1
+MANIFEST = "run.json"
 
 
 class RunFolder:
-    """A JSON record for each prompt. It refuses to mix the records of different models, settings or prompts."""
+    """It refuses to mix the results of different models, settings or prompts."""
 
-    def __init__(self, folder: Path, models: dict[str, ModelIdentity], settings: dict[str, Any]) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        manifest = folder / "run.json"
-        if not manifest.exists():
+        self.processes = processes()
+
+    def claim(self, models: dict[str, ModelIdentity], settings: dict[str, Any]) -> None:
+        """Start a run, or check that the one here is the same. Every process must call it."""
+        folder = self.folder
+        manifest = folder / MANIFEST
+        # A run that failed before its first result has nothing to protect, and its settings are probably being mended.
+        if self.processes.is_main and not any(folder.glob("*/*")):
             identities = {role: asdict(identity) for role, identity in models.items()}
             write_versioned(manifest, FORMAT, FORMAT_VERSION, {"settings": settings, "models": identities})
+        self.processes.wait()
+        if not manifest.exists():
+            raise ValueError(
+                f"{manifest} is missing. Restore it, or use a new `output_dir`. Processes on several machines need one "
+                "that they all share."
+            )
         stored = read_versioned(manifest, FORMAT, FORMAT_VERSION)
         changed = [name for name, value in settings.items() if stored["settings"].get(name) != value]
         changed += [role for role in models if not models[role].is_same_model(ModelIdentity(**stored["models"][role]))]
         if changed:
             raise self._mismatch(" and ".join(changed))
 
-    def read(self, example: Example) -> dict[str, Any] | None:
-        if not self._path(example).exists():
-            return None
-        record = read_json(self._path(example))
-        if record.pop("prompt_digest") != _digest(example):
-            raise self._mismatch(f"prompt in row {example.id}")
-        return record
-
-    def write(self, example: Example, record: dict[str, Any]) -> None:
-        write_json(self._path(example), {"prompt_digest": _digest(example), **record})
-
-    def _path(self, example: Example) -> Path:
-        return self.folder / "prompts" / f"{example.id:06d}.json"
+    def check_digest(self, example: Example, digest: str) -> None:
+        if digest != example.digest:
+            raise self._mismatch(f"prompt or reference in {example.name.lower()}")
 
     def _mismatch(self, what: str) -> ValueError:
         return ValueError(f"{self.folder} holds a run with a different {what}. Undo that, or use a new `output_dir`.")
 
 
-def _digest(example: Example) -> str:
-    return hashlib.sha256(repr(example.prompt).encode()).hexdigest()[:16]
+@contextmanager
+def exclusive(folder: Path, processes: Processes) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / f".{processes.index}.lock").acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"Another run is writing to {folder}. Wait for it, or stop it.") from None
+    with lock:
+        yield
 
 
 def progress_bar(activity: str, total: int, done: int, disable: bool) -> tqdm:
+    layout = "{l_bar}{bar}| {n:.1f}/{total} prompts [{elapsed}<{remaining}{postfix}]"
     # Prompts finish in bursts, so only the overall rate gives a steady estimate of the time left.
-    return tqdm(desc=activity, unit="prompt", total=total, initial=done, disable=disable, smoothing=0)
+    return tqdm(desc=activity, total=total, initial=done, disable=disable, smoothing=0, miniters=0, bar_format=layout)

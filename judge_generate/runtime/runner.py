@@ -27,7 +27,7 @@ class Runner(ABC):
     """Slot `i` holds the first `lengths[i]` tokens of a row. Passes run over adjacent slots."""
 
     prefill_chunk: int
-    pads_prompts = False  # whether prompts of different lengths can share a pass
+    takes_trees = False  # then prompts of different lengths can share a pass too
 
     def __init__(self, model: CausalLM, slots: int) -> None:
         self.lengths = [0] * slots
@@ -94,7 +94,7 @@ class Runner(ABC):
                 self.copy(slot - 1, slot, shared)
 
         gaps = [wanted[slot] - self.lengths[slot] for slot in range(len(sequences))]
-        widest_shared_pass = min(self.worth_a_pass, self.prefill_chunk) if self.pads_prompts else 0
+        widest_shared_pass = min(self.worth_a_pass, self.prefill_chunk) if self.takes_trees else 0
         short = [slot for slot, gap in enumerate(gaps) if 0 < gap <= widest_shared_pass]
         if len(short) > 1:
             span = range(short[0], short[-1] + 1)

@@ -27,7 +27,7 @@ class TorchRunner(Runner):
         self.layer_types = compat.layer_types(model)
         self.cache = SlotCache([kind in ATTENTION_LAYERS for kind in self.layer_types], slots)
         self.takes_ragged_rows = takes_ragged_rows(model)
-        self.takes_trees = self.pads_prompts = takes_trees(model)
+        self.takes_trees = takes_trees(model)
         self.trims_logits = compat.accepts(model, "logits_to_keep")
         self.takes_positions = compat.accepts(model, "position_ids")
         self.sliding_windows = {

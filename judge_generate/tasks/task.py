@@ -1,51 +1,76 @@
-"""What a task is, and how a dataset's rows become prompts."""
+"""What a task is."""
 
-from collections.abc import Callable, Iterable, Mapping
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
+
+Columns = Mapping[str, Any]  # one row of a dataset
+Prompt = str | list[dict[str, str]]
 
 
 @dataclass(frozen=True)
 class Task:
-    """`answer` maps a response to its answer, or to None when it has none. Equal answers mean no harm.
+    """Gives a row's prompt, the answer in a response, and a response's quality. Subclass it to change any of them.
 
-    Where rows have a `reference_column`, `answer` is applied to it too, to get the right answer.
+    `answer` maps a response to its answer, or to None when it has none. Equal answers mean no harm. Where rows have a
+    `reference_column`, `answer` is applied to it too, to get the right answer.
     """
 
     name: str
-    answer: Callable[[str], Any]
+    answer: Callable[[str], Any] | None = None
     prompt_column: str = "prompt"
     reference_column: str | None = None
 
+    has_right_answers: ClassVar[bool] = True  # False where answers are only more or less alike
 
-class Example(NamedTuple):
-    id: int  # the row number
-    prompt: list[int]
-    reference: Any  # None where the row has no reference answer
+    def prompt(self, row: Columns) -> Prompt | None:
+        """The task's own question where the row has one, else its `prompt` or `messages` as they are."""
+        question = row.get(self.prompt_column)
+        if isinstance(question, str) and question.strip():
+            return self.phrase(question, row)
+        if question or row.get("prompt"):
+            return question or row["prompt"]
+        return as_list(row["messages"]) if row.get("messages") else None
+
+    def phrase(self, question: str, row: Columns) -> str:
+        return question
+
+    def answer_of(self, response: str, row: Columns) -> Any:
+        if self.answer is None:
+            raise NotImplementedError
+        return self.answer(response)
+
+    def same_answer(self, first: Any, second: Any) -> bool:
+        """Neither is None."""
+        return bool(first == second)
+
+    def reference(self, row: Columns) -> Any:
+        """The right answer, or None where the row has none."""
+        text = row.get(self.reference_column) if self.reference_column else None
+        return None if text in (None, "") else self.answer_of(str(text), row)
+
+    def score(self, response: str, row: Columns) -> float | None:
+        """Quality from 0 to 1, or None where the row has no reference."""
+        reference = self.reference(row)
+        if reference is None:
+            return None
+        answer = self.answer_of(response, row)
+        return float(answer is not None and self.same_answer(reference, answer))
+
+    def depends_on(self, row: Columns) -> Any:
+        """What decides answers and scores, besides the prompt. A run resumes only while its `repr` is the same."""
+        return row.get(self.reference_column) if self.reference_column else None
+
+    def check(self) -> None:
+        """Raises if answers cannot be worked out."""
+        if not callable(self.answer) and type(self).answer_of is Task.answer_of:
+            raise ValueError(f"The task {self.name!r} needs an `answer` function, or an `answer_of` method.")
 
 
-def encode_prompt(tokenizer: Any, prompt: str | list[dict[str, str]]) -> list[int]:
-    """A string is the user's turn where the tokenizer has a chat template, and plain text otherwise."""
-    if isinstance(prompt, str):
-        if not tokenizer.chat_template:
-            return list(tokenizer(prompt)["input_ids"])
-        prompt = [{"role": "user", "content": prompt}]
-    return list(tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True)["input_ids"])
-
-
-def read_examples(dataset: Iterable[Mapping[str, Any]], task: Task, tokenizer: Any) -> list[Example]:
-    columns = list(dict.fromkeys([task.prompt_column, "prompt", "messages"]))
-    examples = []
-    for number, row in enumerate(dataset):
-        if not isinstance(row, Mapping):
-            raise ValueError(f"A dataset's rows must be dicts, such as {{'prompt': ...}}. Row {number} is {row!r:.60}.")
-        prompt = next((row[column] for column in columns if row.get(column)), None)
-        tokens = encode_prompt(tokenizer, prompt) if isinstance(prompt, str | list) else []
-        if not tokens:
-            raise ValueError(f"Row {number} needs text in one of the columns {columns}. Its columns are {list(row)}.")
-        reference = row.get(task.reference_column) if task.reference_column else None
-        answer = None if reference is None else task.answer(str(reference))
-        examples.append(Example(number, tokens, answer))
-    if not examples:
-        raise ValueError("The dataset has no rows.")
-    return examples
+def as_list(cell: Any) -> list[Any]:
+    """A spreadsheet holds a list as JSON."""
+    value = json.loads(cell) if isinstance(cell, str) else cell
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{cell!r:.60} is not a list")
+    return list(value)

@@ -1,7 +1,8 @@
-"""Fits the head, with every prompt's labels on one side of each split."""
+"""Chooses the head's features and regularisation, with every prompt's labels on one side of each split, and fits it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,106 +11,140 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from ..evaluation.intervals import bootstrap
+from ..features import STATES
+from .figures import figures, threshold_at_recall
 
 FOLDS = 5
+ENOUGH_HELD_OUT = 10_000  # labels. Further folds would cost as much again, and tell little more.
 STATE_CS = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 1e-1)
+WORTH_MORE_FEATURES = 0.005  # in AUC
+ROWS_AT_ONCE = 4096  # the scaler copies its input to float64
 
 
 @dataclass
 class Labels:
-    features: np.ndarray  # [labels, width]
-    is_state: np.ndarray  # [width]
     important: np.ndarray
     prompt_ids: np.ndarray
-    margins: np.ndarray
+    widths: dict[str, int]
+    read: Callable[[Sequence[str]], np.ndarray]  # the named features, as a new float32 `[labels, width]`
+
+
+class Trial(NamedTuple):
+    features: Sequence[str]
+    state_c: float
+    auc: float
+    risks: np.ndarray  # of the held-out labels, each from a head that never saw its prompt
 
 
 @dataclass
 class Fit:
-    labels: Labels
     tensors: dict[str, Tensor]
-    state_c: float
-    held_out: np.ndarray  # each label's P(important), from a head that never saw its prompt
+    chosen: Trial
+    trials: list[Trial]
+    # Of the held-out labels:
+    important: np.ndarray
+    prompt_ids: np.ndarray
+    margins: np.ndarray
 
     def threshold_at_recall(self, recall: float) -> float:
-        return _threshold_at_recall(self.held_out, self.labels.important, recall)
+        return threshold_at_recall(self.chosen.risks, self.important, recall)
 
     def report(self, threshold: float) -> dict[str, Any]:
         """Held-out figures for the head, beside those of the margin when it keeps as many mismatches."""
-        kept = int((self.held_out < threshold).sum())
-        figures = {
-            name: self._figures(scores, kept)
-            for name, scores in (("head", self.held_out), ("margin", self.labels.margins))
-        }
-        return {"threshold": threshold, "kept": kept / len(self.held_out), **figures}
-
-    def _figures(self, scores: np.ndarray, kept: int) -> dict[str, Any]:
-        important = self.labels.important
-        prompts, prompt_index = np.unique(self.labels.prompt_ids, return_inverse=True)
-
-        def resampled_auc(draw: np.ndarray) -> float:
-            weights = np.bincount(draw, minlength=len(prompts))[prompt_index]
-            has_both = len(set(important[weights > 0])) == 2
-            return roc_auc_score(important, scores, sample_weight=weights) if has_both else np.nan
-
+        kept = int((self.chosen.risks < threshold).sum())
+        predictors = {"head": self.chosen.risks, "margin": self.margins}
         return {
-            "auc": float(roc_auc_score(important, scores)),
-            "auc_interval": list(bootstrap(resampled_auc, len(prompts), resamples=300)),
-            "kept_at_90_recall": float((scores < _threshold_at_recall(scores, important, 0.9)).mean()),
-            "recall": float(1 - important[np.argsort(scores)[:kept]].sum() / important.sum()),
+            "threshold": threshold,
+            "kept": kept / len(self.important),
+            **{name: figures(risks, self.important, self.prompt_ids, kept) for name, risks in predictors.items()},
         }
 
 
-def fit_head(labels: Labels, seed: int) -> Fit:
-    """Choose the regularisation by held-out AUC, then fit on all labels."""
+class Design:
+    """One standardised copy of the features serves every fold and penalty. The scaler sees no label."""
+
+    def __init__(self, labels: Labels, names: Sequence[str]) -> None:
+        self.matrix = labels.read(names)
+        self.is_state = np.repeat([name in STATES for name in names], [labels.widths[name] for name in names])
+        self.shrink = np.ones(len(self.is_state), dtype=self.matrix.dtype)
+        self.scaler = StandardScaler(copy=False)
+        for start in range(0, len(self.matrix), ROWS_AT_ONCE):
+            self.scaler.partial_fit(self.matrix[start : start + ROWS_AT_ONCE])
+        self.matrix = self.scaler.transform(self.matrix)
+
+    def penalise(self, state_c: float) -> None:
+        """A penalty strong enough for thousands of state columns would silence the few signals. Shrinking a column by
+        sqrt(C) gives it a C of its own."""
+        shrink = np.where(self.is_state, np.sqrt(state_c), 1).astype(self.matrix.dtype)
+        self.matrix *= shrink / self.shrink
+        self.shrink = shrink
+
+
+def fit_head(labels: Labels, candidates: Sequence[Sequence[str]], seed: int, disable_tqdm: bool = False) -> Fit:
+    """`candidates` go from the cheapest in decoding to the dearest, which has to earn its place."""
     folds = _folds(labels, seed)
-    held_out = {}
-    for state_c in STATE_CS if labels.is_state.any() else (1.0,):
-        scores = held_out[state_c] = np.empty(len(labels.important))
-        for train, test in folds:
-            scaler, regression = _fit(labels, train, state_c)
-            scores[test] = regression.predict_proba(scaler.transform(labels.features[test]))[:, 1]
-    best = max(held_out, key=lambda state_c: roc_auc_score(labels.important, held_out[state_c]))
-    scaler, regression = _fit(labels, np.arange(len(labels.important)), best)
+    with tqdm(desc="Fitting", total=len(candidates) + 1, unit="head", disable=disable_tqdm) as bar:
+        trials = []
+        for names in candidates:
+            trials.append(_cross_validate(labels, names, folds))
+            bar.update()
+        best = max(trial.auc for trial in trials)
+        chosen = next(trial for trial in trials if trial.auc >= best - WORTH_MORE_FEATURES)
+        design = Design(labels, chosen.features)
+        design.penalise(chosen.state_c)
+        regression = LogisticRegression(max_iter=1000).fit(design.matrix, labels.important)
+        bar.update()
     arrays = {
-        "mean": scaler.mean_,
-        "scale": scaler.scale_,
-        "weight": regression.coef_[0],
+        "mean": design.scaler.mean_,
+        "scale": design.scaler.scale_,
+        "weight": regression.coef_[0] * design.shrink,
         "bias": regression.intercept_[0],
     }
-    return Fit(labels, {name: torch.tensor(array) for name, array in arrays.items()}, best, held_out[best])
-
-
-def _folds(labels: Labels, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    prompts_with = [len(set(labels.prompt_ids[labels.important == kind])) for kind in (True, False)]
-    if min(prompts_with) >= 2:
-        splitter = StratifiedGroupKFold(min(FOLDS, *prompts_with), shuffle=True, random_state=seed)
-        folds = [fold for fold in splitter.split(labels.features, labels.important, labels.prompt_ids) if len(fold[1])]
-        if all(len(set(labels.important[train])) == 2 for train, _ in folds):
-            return folds
-    raise ValueError(
-        "A judge needs both classes of label from several prompts, but {} prompts have an important mismatch and {} an "
-        "unimportant one. Mine more prompts, and check that the task's answer can both change and stay.".format(
-            *prompts_with
-        )
+    tensors, rows = {name: torch.tensor(array) for name, array in arrays.items()}, np.concatenate(folds)
+    return Fit(
+        tensors, chosen, trials, labels.important[rows], labels.prompt_ids[rows], labels.read(["margin"])[rows, 0]
     )
 
 
-def _fit(labels: Labels, rows: np.ndarray, state_c: float) -> tuple[StandardScaler, LogisticRegression]:
-    scaler = StandardScaler()
-    standardised = scaler.fit_transform(labels.features[rows])
-    # A penalty strong enough for thousands of state columns would silence the few signals. Shrinking a column by
-    # sqrt(C) gives it a C of its own.
-    shrink = np.where(labels.is_state, np.sqrt(state_c), 1).astype(standardised.dtype)
-    standardised *= shrink
-    regression = LogisticRegression(max_iter=1000).fit(standardised, labels.important[rows])
-    regression.coef_ *= shrink
-    return scaler, regression
+def _cross_validate(labels: Labels, names: Sequence[str], folds: list[np.ndarray]) -> Trial:
+    design, trials = Design(labels, names), []
+    regressions = [LogisticRegression(max_iter=1000, warm_start=True) for _ in folds]
+    for state_c in STATE_CS if design.is_state.any() else (1.0,):
+        design.penalise(state_c)
+        risks = []
+        for regression, held_out in zip(regressions, folds, strict=True):
+            # Weights of zero hold labels out without a copy of the rest.
+            weights = np.ones(len(labels.important))
+            weights[held_out] = 0
+            regression.fit(design.matrix, labels.important, sample_weight=weights)
+            risks.append(regression.predict_proba(design.matrix)[held_out, 1])
+        auc = roc_auc_score(labels.important[np.concatenate(folds)], np.concatenate(risks))
+        trials.append(Trial(names, state_c, float(auc), np.concatenate(risks)))
+        # Past the peak, weaker penalties only overfit, and take the longest.
+        if auc < max(trial.auc for trial in trials) - WORTH_MORE_FEATURES:
+            break
+    return max(trials, key=lambda trial: trial.auc)
 
 
-def _threshold_at_recall(scores: np.ndarray, important: np.ndarray, recall: float) -> float:
-    """The loosest threshold that rejects at least `recall` of the important mismatches."""
-    ordered = np.sort(scores[important])[::-1]
-    return float(ordered[int(np.ceil(recall * len(ordered))) - 1])
+def _folds(labels: Labels, seed: int) -> list[np.ndarray]:
+    """The rows that each holds out."""
+    important = labels.important
+    prompts_with = [len(set(labels.prompt_ids[important == kind])) for kind in (True, False)]
+    if min(prompts_with) >= 2:
+        splitter = StratifiedGroupKFold(min(FOLDS, *prompts_with), shuffle=True, random_state=seed)
+        folds: list[np.ndarray] = []
+        for fitted, held_out in splitter.split(important, important, labels.prompt_ids):
+            if len(held_out) and len(set(important[fitted])) == 2:
+                folds.append(held_out)
+                rows = np.concatenate(folds)
+                if len(rows) >= ENOUGH_HELD_OUT and len(set(important[rows])) == 2:
+                    break
+        if folds and len(set(important[np.concatenate(folds)])) == 2:
+            return folds
+    raise ValueError(
+        "A judge needs both classes of label from several prompts, but {} prompts have an important mismatch and {} an "
+        "unimportant one. Give more prompts, and check what decides the labels: the task's answer must be able both to "
+        "change and to stay, and a score threshold must lie among the scores.".format(*prompts_with)
+    )

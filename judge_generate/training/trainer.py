@@ -1,11 +1,10 @@
-"""`AutoJudgeTrainer`: mines its own labels, fits a judge, and measures what it costs."""
+"""`JudgeTrainer`: fits a judge on given labels and measures what it costs. Its subclasses mine their own."""
 
 import hashlib
-import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import safetensors.torch
@@ -20,176 +19,236 @@ from ..compat import CausalLM
 from ..decoding.arguments import check_length
 from ..decoding.loop import Decoder
 from ..drafters.model import JudgeCandidateGenerator
-from ..drafters.pairs import check_pair
-from ..evaluation.quality import compare_thresholds
-from ..features import STATES
+from ..drafters.pairs import check_pair, own_tokenizer
+from ..evaluation.quality import OutcomeStore, compare_thresholds
+from ..features import SIGNALS, STATES, TARGET_SIGNALS
 from ..judge.config import JudgeConfig, check_threshold
 from ..judge.head import Judge
 from ..judge.identity import ModelIdentity
-from ..mining.autojudge import AutoJudgeMiner
-from ..mining.run_folder import RunFolder
-from ..mining.store import Label, LabelStore
-from ..tasks import Task, resolve_task
-from ..tasks.task import Example, read_examples
+from ..mining.given import GivenLabelReader, MarkedResponses, given_examples
+from ..mining.hub import push_labels
+from ..mining.miner import ExampleList
+from ..mining.processes import processes
+from ..mining.run_folder import exclusive
+from ..mining.store import Label, LabelStore, Search
+from ..mining.table import MINED_LABELS, label_rows, write_labels
+from ..tasks import Task, TaskLike, task_identity
+from ..tasks.examples import Examples, Rows, digest_of
 from .arguments import JudgeTrainingArguments
 from .fit import Fit, Labels, fit_head
+from .inputs import check_examples, dataset_names, each_of, pair_up
 
-logger = logging.getLogger(__name__)
-
-Rows = Iterable[Mapping[str, Any]]
+SELFJUDGE_ARGUMENTS = ("threshold_prompts", "unimportant_share", "score_threshold")
 
 
-class AutoJudgeTrainer:
-    """A dataset is a `datasets.Dataset` or a list of dicts. Bad input is refused here, before any long work."""
+class JudgeTrainer:
+    """A dataset is a `datasets.Dataset` or a list of dicts. With a list of tasks, give a list of datasets.
+
+    Bad input is refused here, before any long work.
+    """
+
+    has_scores: ClassVar[bool] = False
 
     def __init__(
         self,
         model: CausalLM,
         assistant_model: CausalLM,
         processing_class: Any,
-        task: str | Task | Callable[[str], Any],
+        task: TaskLike | Sequence[TaskLike | None] | None = None,
+        *,
         args: JudgeTrainingArguments,
-        train_dataset: Rows,
-        eval_dataset: Rows | None = None,
+        train_dataset: Rows | Sequence[Rows],
+        eval_dataset: Rows | Sequence[Rows] | None = None,
     ) -> None:
-        check_pair(model, assistant_model)
+        assistant_tokenizer = own_tokenizer(getattr(assistant_model, "name_or_path", ""))
+        check_pair(model, assistant_model, processing_class, assistant_tokenizer)
         self.model = model.eval()
         self.assistant_model = assistant_model.eval()
         self.processing_class = processing_class
-        self.task = resolve_task(task)
+        self.task = task
         self.args = args
         self.output_dir = Path(args.output_dir)
         self.models = {"target": ModelIdentity.of(model), "draft": ModelIdentity.of(assistant_model)}
-        self.train_examples = self._read(train_dataset)
-        self.eval_examples = None if eval_dataset is None else self._read(eval_dataset)
-        if args.skip_wrong_answers and any(example.reference is None for example in self.train_examples):
-            raise ValueError(
-                "`skip_wrong_answers` needs a reference answer in every row, in the task's `reference_column` "
-                f"({self.task.reference_column!r})."
-            )
+        self.tasks, datasets = pair_up(task, train_dataset, args)
+        self.dataset_names = list(args.dataset_names) or dataset_names(datasets)
+        self.train_examples = self._checked(self.read_examples(self.tasks, datasets, processing_class, args))
+        self.eval_examples = None if eval_dataset is None else self._prompts(eval_dataset)
+        self.processes = processes()
         self.judge: Judge | None = None
         self.fit: Fit | None = None
 
+    @classmethod
+    def read_examples(
+        cls, tasks: Sequence[Task], datasets: Sequence[Rows], tokenizer: Any, args: JudgeTrainingArguments
+    ) -> ExampleList:
+        """The training rows. This makes the checks that need no model."""
+        args.refuse(("skip_wrong_answers", "skip_longer_than", *SELFJUDGE_ARGUMENTS), "on given labels")
+        return given_examples(tasks, datasets, tokenizer)
+
     def mine(self) -> Dataset:
         """One row for each mismatch. Goes on from whatever `output_dir` already holds."""
-        store, args = self._store(), self.args
-        miner = AutoJudgeMiner(self._decoder(window=0), store, self._answer_of, args.max_new_tokens, **self._skips())
-        miner.mine(self.train_examples, args.disable_tqdm)
-        searches = store.searches(self.train_examples)
-        if unanswered := sum(search.status == "no_answer" for search in searches.values()):
-            logger.warning(
-                "The task found no answer in %d of %d responses, which were not mined.", unanswered, len(searches)
-            )
-        rows = [(prompt_id, *label) for prompt_id, search in searches.items() for label in search.labels]
-        return Dataset.from_dict(
-            {name: [row[i] for row in rows] for i, name in enumerate(("prompt_id", *Label._fields))}
-        )
+        path = self.output_dir / MINED_LABELS
+        with exclusive(self.output_dir, self.processes):
+            self._mine()
+            if self.processes.is_main:
+                groups = (
+                    label_rows(self.train_examples[search.prompt_id], search.response, self._decided(search.labels))
+                    for search in self._searches()
+                )
+                write_labels(path, groups, self.has_scores)
+            self.processes.wait()
+            return Dataset.from_file(str(path))
 
     def train(self) -> Judge:
         """Mine, fit, and save to `output_dir/judge`. The threshold is set by recall, which does not bound the harm."""
-        labels = self.mine()
-        if not len(labels):
-            statuses = Counter(search.status for search in self._store().searches(self.train_examples).values())
-            raise ValueError(
-                f"No mismatches were found (prompts: {dict(statuses)}). Check that the draft differs from the target, "
-                "and that the task finds an answer within `max_new_tokens`."
-            )
-        self.fit = fit_head(self._with_features(labels), self.args.seed)
-        threshold = self.fit.threshold_at_recall(self.args.recall)
-        training = {
-            **self._mining_settings(),
-            "prompts": len(set(labels["prompt_id"])),
-            "labels": len(labels),
-            "important": sum(labels["important"]),
-            "state_c": self.fit.state_c,
-            "held_out": self.fit.report(threshold),
-        }
-        config = JudgeConfig(
-            self.models["target"],
-            self.models["draft"],
-            list(self.args.features),
-            threshold,
-            sorted(control_tokens(self.processing_class)),
-            training,
-        )
-        self.judge = Judge(config, self.fit.tensors)
-        self.judge.save_pretrained(self.output_dir / "judge")
+        if not len(self.mine()):
+            raise self.no_mismatches()
+        if self.processes.is_main:
+            self._fit_judge().save_pretrained(self.output_dir / "judge")
+        self.processes.wait()
+        self.judge = Judge.from_pretrained(self.output_dir / "judge")
         return self.judge
 
+    def statuses(self) -> dict[str, int]:
+        """How many prompts have been mined, and how many skipped for each reason."""
+        return dict(Counter(search.status for search in self._searches()))
+
+    def no_mismatches(self) -> ValueError:
+        return ValueError(
+            f"No mismatches were found (prompts: {self.statuses()}). Check that the draft differs from the target, and "
+            "that a task finds its answer within `max_new_tokens`."
+        )
+
     def compare_thresholds(
-        self, thresholds: Sequence[float], dataset: Rows | None = None, name: str = "eval"
+        self, thresholds: Sequence[float], dataset: Rows | Sequence[Rows] | None = None, name: str = "eval"
     ) -> list[dict[str, Any]]:
         """Each threshold's cost on whole responses to `dataset` (default: `eval_dataset`), strictest first.
 
-        Outcomes are kept in `output_dir/name`, from where the comparison resumes.
+        Outcomes are kept under `output_dir/name`, from where the comparison resumes.
         """
-        examples = self.eval_examples if dataset is None else self._read(dataset)
+        examples = self.eval_examples if dataset is None else self._prompts(dataset)
         if self.judge is None or examples is None:
             raise ValueError("Call `train()` first, and give a `dataset` here or an `eval_dataset` to the trainer.")
-        if {tuple(each.prompt) for each in examples} & {tuple(each.prompt) for each in self.train_examples}:
+        trained_on = {hash(tuple(each.prompt)) for each in each_of(self.train_examples)}
+        if any(hash(tuple(each.prompt)) in trained_on for each in examples):
             raise ValueError("Some of these prompts are in `train_dataset`, which would flatter the judge. Drop them.")
+        for task in examples.tasks:
+            task.check()
         thresholds = sorted(check_threshold(threshold, "thresholds") for threshold in thresholds)
         head = hashlib.sha256(safetensors.torch.save(self.judge.state_dict())).hexdigest()[:16]
         settings = {**self._task_settings(), "judge": head, "thresholds": thresholds}
-        folder = RunFolder(self.output_dir / name, self.models, settings)
-        decoder = self._decoder(rule=JudgeRule(self.judge))
+        store = OutcomeStore(self.output_dir / name / digest_of(settings)[:8])
+        store.claim(self.models, settings)
+        decoder = self._decoder(JudgeRule(self.judge))
         summaries = compare_thresholds(
-            decoder, folder, examples, thresholds, self._answer_of, self.args.max_new_tokens, self.args.disable_tqdm
+            decoder, store, examples, thresholds, self.args.max_new_tokens, self.args.disable_tqdm
         )
         return [{"rows": name, "max_new_tokens": self.args.max_new_tokens, **summary} for summary in summaries]
 
-    def _read(self, dataset: Rows) -> list[Example]:
-        examples = read_examples(dataset, self.task, self.processing_class)
-        longest = max(examples, key=lambda example: len(example.prompt))
-        needed = len(longest.prompt) + self.args.max_new_tokens
-        context = min(map(compat.context_length, (self.model, self.assistant_model)))
-        if needed > context:
-            raise ValueError(
-                f"Row {longest.id} needs {needed} tokens with its response, but the models read at most {context}. "
-                "Shorten or drop it, or lower `max_new_tokens`."
-            )
-        check_length(self.model, needed)
-        return examples
+    def push_to_hub(self, repo_id: str, **options: Any) -> str | None:
+        """Upload the judge with `Judge.push_to_hub`, from the main process. No prompt or label goes with it."""
+        if self.judge is None:
+            raise ValueError("There is no judge to push yet. Call `train()` first.")
+        options = {"card": self.output_dir / "judge" / "README.md"} | options
+        return self.judge.push_to_hub(repo_id, **options) if self.processes.is_main else None
 
-    def _decoder(self, rule: Rule | None = None, window: int | None = None) -> Decoder:
-        drafter = JudgeCandidateGenerator(self.assistant_model, self.args.batch_size)
-        stop_tokens = compat.stop_token_ids(self.model.generation_config)
-        return Decoder(self.model, drafter, stop_tokens, rule, window, as_if_alone=True)
-
-    def _answer_of(self, response: list[int]) -> Any:
-        text = self.processing_class.decode(response, skip_special_tokens=True)
-        try:
-            return self.task.answer(text)
-        except Exception as error:
-            raise ValueError(
-                f"The task {self.task.name!r} raised {error!r} on the response {text!r:.300}. Make it return None "
-                "where it finds no answer."
-            ) from error
-
-    def _task_settings(self) -> dict[str, Any]:
-        return {"task": self.task.name, "max_new_tokens": self.args.max_new_tokens}
-
-    def _skips(self) -> dict[str, Any]:
-        return {"skip_wrong_answers": self.args.skip_wrong_answers, "skip_longer_than": self.args.skip_longer_than}
+    def push_labels_to_hub(self, repo_id: str, *, private: bool = True, token: str | bool | None = None) -> str | None:
+        """Upload what `mine()` returns as a dataset. It holds the prompts, as tokens."""
+        labels = self.mine()
+        return push_labels(labels, repo_id, private=private, token=token) if self.processes.is_main else None
 
     def _mining_settings(self) -> dict[str, Any]:
-        return {"method": "autojudge", **self._task_settings(), **self._skips()}
+        """Whatever the stored labels depend on, besides models and prompts."""
+        return {"method": "spans" if isinstance(self.train_examples, MarkedResponses) else "given labels"}
 
-    def _store(self) -> LabelStore:
-        return LabelStore(self.output_dir / "labels", self.models, self._mining_settings())
+    def _mine(self) -> None:
+        has_spans = isinstance(self.train_examples, MarkedResponses)
+        reader = GivenLabelReader(self._decoder(slots=1), self._open_store(), only_mismatches=has_spans)
+        reader.mine(self.train_examples, self.args.disable_tqdm)
 
-    def _with_features(self, labels: Dataset) -> Labels:
-        store, names = self._store(), self.args.features
-        prompt_ids = list(labels["prompt_id"])
-        features, margins = [], []
-        for prompt_id in dict.fromkeys(prompt_ids):
-            stored = store.load_features(self.train_examples[prompt_id])
-            features.append(torch.cat([stored[name] for name in names], dim=1))
-            margins.append(stored["margin"][:, 0])
-        return Labels(
-            features=torch.cat(features).numpy(),
-            is_state=np.repeat([name in STATES for name in names], [stored[name].shape[1] for name in names]),
-            important=np.array(list(labels["important"])),
-            prompt_ids=np.array(prompt_ids),
-            margins=torch.cat(margins).numpy(),
-        )
+    def _decided(self, labels: list[Label]) -> list[Label]:
+        """With `important` set."""
+        return labels
+
+    def _training_notes(self) -> dict[str, Any]:
+        return {}
+
+    def _candidate_features(self) -> Sequence[Sequence[str]]:
+        if self.args.features is not None:
+            return [self.args.features]
+        if isinstance(self.train_examples, MarkedResponses):
+            # The draft did not write these tokens, so its view of them is unlike what it gives in decoding.
+            return [TARGET_SIGNALS, ("target_state",), ("target_state", *TARGET_SIGNALS)]
+        return [SIGNALS, ("target_state",), ("target_state", *SIGNALS), (*STATES, *SIGNALS)]
+
+    def _fit_judge(self) -> Judge:
+        labels = self._labels(self._store(), self.train_examples)
+        fit = self.fit = fit_head(labels, self._candidate_features(), self.args.seed, self.args.disable_tqdm)
+        threshold = fit.threshold_at_recall(self.args.recall)
+        training = {
+            **self._mining_settings(),
+            "task": " + ".join(dict.fromkeys(task.name for task in self.tasks)),
+            "datasets": self.dataset_names,
+            "statuses": self.statuses(),
+            "prompts": len(set(labels.prompt_ids)),
+            "labels": len(labels.important),
+            "important": int(labels.important.sum()),
+            "state_c": fit.chosen.state_c,
+            "candidates": [{"features": list(each.features), "auc": each.auc} for each in fit.trials],
+            "held_out": fit.report(threshold),
+            **self._training_notes(),
+        }
+        strict_tokens = sorted(control_tokens(self.processing_class))
+        models, features = self.models, list(fit.chosen.features)
+        config = JudgeConfig(models["target"], models["draft"], features, threshold, strict_tokens, training)
+        return Judge(config, fit.tensors)
+
+    def _labels(self, store: LabelStore, examples: ExampleList) -> Labels:
+        counts, important, groups = {}, [], []
+        first_with_prompt: dict[int, int] = {}  # a repeated prompt must not get to both sides of a split
+        for search in store.searches(len(examples)):
+            if search and search.labels:
+                index = search.prompt_id
+                counts[index] = len(search.labels)
+                important += [label.important for label in self._decided(search.labels)]
+                groups += [first_with_prompt.setdefault(hash(tuple(examples[index].prompt)), index)] * counts[index]
+        widths = dict.fromkeys(SIGNALS, 1) | {f"{role}_state": each.hidden_size for role, each in self.models.items()}
+
+        def read(names: Sequence[str]) -> np.ndarray:
+            matrix = torch.empty(len(important), sum(widths[name] for name in names))
+            for index, rows in zip(counts, matrix.split(list(counts.values())), strict=True):
+                stored = store.load_features(index)
+                rows.copy_(torch.cat([stored[name] for name in names], dim=1))
+            return matrix.numpy()
+
+        return Labels(np.array(important, dtype=bool), np.array(groups), widths, read)
+
+    def _store(self, name: str = "labels") -> LabelStore:
+        return LabelStore(self.output_dir / name)
+
+    def _open_store(self, name: str = "labels", settings: dict[str, Any] | None = None) -> LabelStore:
+        store = self._store(name)
+        store.claim(self.models, settings or self._mining_settings())
+        return store
+
+    def _searches(self) -> Iterator[Search]:
+        return filter(None, self._store().searches(len(self.train_examples)))
+
+    def _task_settings(self) -> dict[str, Any]:
+        return {"task": " + ".join(map(task_identity, self.tasks)), "max_new_tokens": self.args.max_new_tokens}
+
+    def _prompts(self, dataset: Rows | Sequence[Rows]) -> Examples:
+        examples = Examples(*pair_up(self.task, dataset, self.args), self.processing_class)
+        self._checked(examples)
+        return examples
+
+    def _checked(self, examples: ExampleList) -> ExampleList:
+        configs = [compat.text_config(each) for each in (self.model, self.assistant_model)]
+        check_length(self.model, check_examples(examples, configs, self.args.max_new_tokens))
+        return examples
+
+    def _decoder(self, rule: Rule | None = None, slots: int | None = None) -> Decoder:
+        drafter = JudgeCandidateGenerator(self.assistant_model, slots or self.args.batch_size)
+        stop_tokens = compat.stop_token_ids(self.model.generation_config)
+        # Only a judge's text depends on the window.
+        return Decoder(self.model, drafter, stop_tokens, rule, as_if_alone=rule is not None)
