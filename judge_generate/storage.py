@@ -9,12 +9,13 @@ from typing import Any
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Where to write a file that takes the place of `path` once it is whole."""
+    """Where to write a file that takes the place of `path` once it is whole, unless it is deleted again."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".partial")
     try:
         yield partial
-        partial.replace(path)
+        if partial.exists():
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 

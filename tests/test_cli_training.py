@@ -92,7 +92,7 @@ def test_spans_in_a_spreadsheet_are_recognised(run, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "content", "options", "cause"),
     [
-        ("a.csv", "id,text\n1,5\n", [], "header row with one of the columns ['instruction', 'prompt'"),
+        ("a.csv", "id,text\n1,5\n", [], "header row with one of the columns ['prompt', 'messages'"),
         ("a.jsonl", '{"text": "5"}', [], "Its columns are ['text']"),
         ("a.csv", "prompt\n\n", [], "no rows"),
         ("a.json", "[]", [], "no rows"),

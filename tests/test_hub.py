@@ -124,7 +124,9 @@ def test_a_push_overwrites_neither_a_model_nor_an_edited_card(hub, pair, saved_p
 
 def test_labels_go_to_a_private_dataset_from_which_a_judge_can_be_fitted(hub, trainer, pair, tmp_path):
     trainer.push_labels_to_hub("org/labels", token=TOKEN)
-    assert hub.repositories["datasets", "org/labels"].private
+    repository = hub.repositories["datasets", "org/labels"]
+    assert repository.private
+    assert b"with `./target`, model-labelled by SelfJudge" in repository.files["README.md"]
     loaded = datasets.load_dataset("org/labels", split="train", token=TOKEN)
     assert loaded.to_list() == trainer.mine().to_list()
     judge = make_trainer(pair, tmp_path / "run", None, loaded, JudgeTrainer).train()

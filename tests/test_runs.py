@@ -1,6 +1,7 @@
 """Long runs: resuming, several processes, and memory."""
 
 import gc
+import itertools
 import os
 import shutil
 import signal
@@ -16,10 +17,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from datasets import Dataset
-from tiny import random_prompt
+from tiny import random_prompt, tiny_pair
 from trainers import PROMPTS, answer, make_trainer, rows_of, stored_features, text
 
-from judge_generate import SelfJudgeTrainer, Task
+from judge_generate import Task
 from judge_generate.cli.main import main
 from judge_generate.mining.processes import processes
 from judge_generate.mining.run_folder import exclusive
@@ -64,6 +65,7 @@ def test_a_resume_with_anything_else_is_refused(pair, tmp_path):
         (dict(max_new_tokens=9), "max_new_tokens"),
         (dict(task=lambda response: response[0]), "task"),
         (dict(pair=(pair[0], pair[0])), "draft"),
+        (dict(pair=tiny_pair(eos_token_id=7)), "stop_tokens"),
         (dict(prompts=PROMPTS[1:3]), "prompt or reference in row 0"),
     ]:
         with pytest.raises(ValueError, match=f"different {cause}"):
@@ -175,15 +177,19 @@ def test_two_processes_give_the_labels_of_one(alone, launch, tmp_path, capfd):
 
 
 def test_memory_does_not_grow_with_the_prompts(pair, tmp_path):
-    def peak(count):
-        rows = Dataset.from_list(rows_of(random_prompt(seed, 1000) for seed in range(count)))
-        gc.collect()
-        tracemalloc.start()
-        make_trainer(pair, tmp_path / str(count), None, rows, SelfJudgeTrainer, max_new_tokens=2, batch_size=1).mine()
-        size = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return size
+    def held_near_the_end(count):
+        calls, held = itertools.count(), []
 
-    peak(2)  # fills caches
-    # Holding each prompt's tokens would take 8,000 bytes.
-    assert peak(100) - peak(36) < 64 * 4000
+        def measuring(response):
+            if next(calls) == count - 8:
+                gc.collect()
+                held.append(tracemalloc.get_traced_memory()[0])
+
+        rows = Dataset.from_list(rows_of(random_prompt(seed, 500) for seed in range(count)))
+        tracemalloc.start()
+        make_trainer(pair, tmp_path / str(count), measuring, rows, max_new_tokens=1, batch_size=1).mine()
+        tracemalloc.stop()
+        return held[0]
+
+    few = held_near_the_end(16)
+    assert held_near_the_end(80) - few < 64 * 1000  # each prompt's tokens would take 4,000 bytes

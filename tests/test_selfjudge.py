@@ -75,7 +75,8 @@ def test_without_a_task_the_highest_scores_are_unimportant_and_the_share_needs_n
     written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("labels/*/*")}
     again = self_trainer(pair, tmp_path, score_threshold=-3.0, features=["draft_state"])
     judge = again.train()
-    assert all(row["important"] == (row["score"] <= -3) for row in again.mine())
+    assert all(row["important"] == (row["score"] <= -3) for row in again.mine().sort("score", reverse=True))
+    assert list(labels["important"]) == important  # an earlier result stays as it was
     assert judge.config.features == ["draft_state"]
     assert written == {path: path.stat().st_mtime_ns for path in tmp_path.glob("labels/*/*")}
     assert "Whether the scores predict harm was not checked" in (tmp_path / "judge" / "README.md").read_text()

@@ -47,7 +47,8 @@ def test_prompts_go_through_the_chat_template_where_there_is_one():
     tokenizer.chat_template = "{% for m in messages %}10 {{ m.content }} {% endfor %}{{ 11 if add_generation_prompt }}"
     chat = [{"role": "system", "content": "3"}, {"role": "user", "content": "4"}]
     assert prompts({"question": "5 6"}, {"messages": chat}) == [[10, 5, 6, 11], [10, 3, 10, 4, 11]]
-    assert prompts({"messages": json.dumps(chat)}) == [[10, 3, 10, 4, 11]]
+    answered = [*chat, {"role": "assistant", "content": "9"}]
+    assert prompts({"messages": json.dumps(chat)}, {"messages": answered}) == [[10, 3, 10, 4, 11]] * 2
 
 
 @pytest.mark.parametrize(
@@ -110,6 +111,7 @@ def test_text_tasks_read_their_datasets_columns():
     assert summary.score("a b x y", row) == pytest.approx(0.5)
     assert summary.same_answer("a b c d", "a b c x") and not summary.same_answer("a b c d", "a b x y")
     assert chat.prompt({"instruction": "Why?", "context": "Because."}) == "Why?\n\nBecause."
+    assert chat.prompt({"instruction": "Why?", "prompt": "How?"}) == "How?"
     assert chat.score("So.", {"instruction": "Why?", "response": "So."}) is None
 
 

@@ -84,7 +84,7 @@ def _add_training(command: argparse.ArgumentParser, fits: bool) -> None:
     command.add_argument(
         "--method",
         choices=("selfjudge", "autojudge", "given"),
-        help="(default: given for labels or spans, else autojudge with a task, else selfjudge)",
+        help="(default: given for labels or spans, autojudge if every task has right answers, else selfjudge)",
     )
     each = "; once, or once for each dataset"
     command.add_argument("--task", action="append", help=f"{', '.join(BUILT_IN)}, or module:function{each}")

@@ -16,6 +16,7 @@ from ..judge.files import CARD, CONFIG
 from ..judge.head import Judge
 from ..mining.hub import push_labels
 from ..mining.processes import processes
+from ..mining.run_folder import RunFolder
 from ..mining.table import MINED_LABELS
 from ..runtime.optimize import optimize
 from ..tasks import TaskLike, resolve_task
@@ -61,7 +62,8 @@ def push(options: Namespace) -> None:
     if options.target_id or options.draft_id:
         raise ValueError("--target-id and --draft-id are for a judge, not for labels.")
     rows = read_rows(str(source / MINED_LABELS) if source.is_dir() else options.source, ["draft_token"])
-    print(push_labels(rows, options.repo_id, private=options.private is not False))
+    run = RunFolder(source / "labels") if source.is_dir() else None
+    print(push_labels(rows, options.repo_id, run, private=options.private is not False))
 
 
 def _trainer(options: Namespace) -> JudgeTrainer:
@@ -75,7 +77,8 @@ def _trainer(options: Namespace) -> JudgeTrainer:
     datasets = [_dataset(options, *source) for source in sources]
 
     is_given = any(column in GIVEN_COLUMNS for column in datasets[0].column_names)
-    kind = TRAINERS[options.method or ("given" if is_given else "autojudge" if options.task else "selfjudge")]
+    has_answers = all(resolve_task(each).has_right_answers for each in task)
+    kind = TRAINERS[options.method or ("given" if is_given else "autojudge" if has_answers else "selfjudge")]
     names = options.model, options.assistant_model
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     if assistant_tokenizer := own_tokenizer(options.assistant_model, local_files_only=False):
@@ -109,7 +112,7 @@ def _task(name: str | None) -> TaskLike | None:
 def _dataset(options: Namespace, source: str, task: Any, subset: str | None, split: str | None) -> Dataset:
     chosen, task = plain_name(options.prompt_column or ""), resolve_task(task)
     own = task.prompt_column
-    wanted = [chosen] if chosen else list(dict.fromkeys([plain_name(own), "prompt", "messages", "draft_token"]))
+    wanted = [chosen] if chosen else [*map(plain_name, task.prompt_columns), "draft_token"]
     rows = read_rows(source, wanted, subset, split, options.encoding)
     if chosen and chosen not in rows.column_names:
         raise ValueError(f"{source} has no column {chosen!r}. Its columns are {rows.column_names}.")

@@ -65,9 +65,9 @@ def render_card(config: JudgeConfig, source: str) -> str:
     names = {"target": config.target.name, "draft": config.draft.name, "source": source}
     sections = [
         f"---\n{metadata.to_yaml()}\n---\n{MARKER}",
-        f"# A judge for {_code(config.target.name)}",
-        f"It keeps a token drafted by {_code(config.draft.name)} that the target would not have chosen when "
-        f"P(important) < {config.threshold:.3g}. It reads {', '.join(map(_code, config.features))}.",
+        f"# A judge for {code_span(config.target.name)}",
+        f"It keeps a token drafted by {code_span(config.draft.name)} that the target would not have chosen when "
+        f"P(important) < {config.threshold:.3g}. It reads {', '.join(map(code_span, config.features))}.",
         USAGE.format(**{role: repr(name) for role, name in names.items()}),
         "## Cost in quality",
         *_quality(config),
@@ -89,7 +89,7 @@ def _quality(config: JudgeConfig) -> list[str]:
         header = ["Rows", "Threshold", "Right, lossless", "Right, judged", "Drop, points (95%)", "Tokens a round"]
         rows = [
             [
-                _code(entry["rows"]),
+                code_span(entry["rows"]),
                 f"{entry['threshold']:.3g}" + (" (stored)" if entry["threshold"] == config.threshold else ""),
                 f"{entry['lossless']['right']} of {entry['prompts']}",
                 f"{entry['judged']['right']} of {entry['prompts']}",
@@ -112,14 +112,14 @@ def training_section(training: dict[str, Any]) -> list[str]:
 
 def _fit(training: dict[str, Any]) -> list[str]:
     held_out = training["held_out"]
-    data = ", ".join(map(_code, training.get("datasets", ())))
-    task = "" if training["task"] == "none" else f" of {_code(training['task'])}"
+    data = ", ".join(map(code_span, training.get("datasets", ())))
+    task = "" if training["task"] == "none" else f" of {code_span(training['task'])}"
     source = SOURCES.get(training["method"], "labelled beforehand")
     kept = f"Recall with {held_out['kept']:.1%} kept (threshold {held_out['threshold']:.3g})"
     return [
         f"{training['labels']} mismatches from {training['prompts']} prompts{task}{data and f' (data: {data})'}, "
         f"{source}. {training['important']} are important. The figures are cross-validated by prompt, on the folds "
-        "that also chose the features and the regularisation.",
+        "that also tuned the head.",
         _predictors({"this head": held_out["head"], "the margin alone": held_out["margin"]}, kept),
     ]
 
@@ -137,7 +137,7 @@ def _scores(training: dict[str, Any]) -> list[str]:
 
 def _conversion(training: dict[str, Any]) -> str:
     listed = ", ".join(f"{each:.3g}" for each in training["published_thresholds"]) or "none"
-    return f"Converted from a head of {_code(training['method'])}. Its file's thresholds: {listed}."
+    return f"Converted from a head of {code_span(training['method'])}. Its file's thresholds: {listed}."
 
 
 def _predictors(predictors: dict[str, dict[str, Any]], recall_title: str) -> str:
@@ -157,6 +157,6 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 
-def _code(text: str) -> str:
+def code_span(text: str) -> str:
     """Users' text as a code span that it cannot break out of."""
     return "`" + (re.sub(r"[`|\s]+", " ", text).strip() or "unnamed") + "`"

@@ -78,13 +78,13 @@ class Miner(ABC):
             self.store.save(search)
             self._count(search)
         self._show(search, RESPONSE_SHARE)
-        reading = None
-        if search.status == "searching":
-            reading = yield from self._label(row, example, search)
-            search.status = "mined"
-            self.store.save(search)
+        is_new = search.status == "searching"
+        reading = (yield from self._label(row, example, search)) if is_new else None
         if search.labels:
             self.store.save_features(example.id, (reading or self._read(row, example, search)).features)
+        if is_new:
+            search.status = "mined"
+            self.store.save(search)
         self._show(search, 1)
         del self.shares[example.id]
 

@@ -39,11 +39,17 @@ class RunFolder:
                 f"{manifest} is missing. Restore it, or use a new `output_dir`. Processes on several machines need one "
                 "that they all share."
             )
-        stored = read_versioned(manifest, FORMAT, FORMAT_VERSION)
-        changed = [name for name, value in settings.items() if stored["settings"].get(name) != value]
-        changed += [role for role in models if not models[role].is_same_model(ModelIdentity(**stored["models"][role]))]
+        stored_models, stored_settings = self.manifest()
+        changed = [name for name, value in settings.items() if stored_settings.get(name) != value]
+        changed += [role for role in models if not models[role].is_same_model(stored_models[role])]
         if changed:
             raise self._mismatch(" and ".join(changed))
+        self.processes.wait()  # so that none starts long work if another has refused
+
+    def manifest(self) -> tuple[dict[str, ModelIdentity], dict[str, Any]]:
+        """The run's models by role, and its settings."""
+        stored = read_versioned(self.folder / MANIFEST, FORMAT, FORMAT_VERSION)
+        return {role: ModelIdentity(**fields) for role, fields in stored["models"].items()}, stored["settings"]
 
     def check_digest(self, example: Example, digest: str) -> None:
         if digest != example.digest:

@@ -1,5 +1,6 @@
 """Labels as users see them: a row for each, which holds its own context, so that rows can be filtered and shared."""
 
+import filecmp
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,11 +33,14 @@ def write_labels(path: Path, groups: Iterable[Sequence[Mapping[str, Any]]], with
     schema = SCHEMA if with_scores else SCHEMA.remove(SCHEMA.get_field_index("score"))
     open_writer = pq.ParquetWriter if path.suffix == ".parquet" else pa.ipc.new_stream
     count = 0
-    with replacing(path) as partial, open_writer(str(partial), schema) as writer:
-        for rows in groups:
-            if rows:
+    with replacing(path) as partial:
+        with open_writer(str(partial), schema) as writer:
+            for rows in filter(None, groups):
                 writer.write_table(pa.Table.from_pylist(rows, schema))
                 count += len(rows)
+        # `train()` mines again, and Windows cannot replace a file that an earlier result still maps.
+        if path.exists() and filecmp.cmp(partial, path, shallow=False):
+            partial.unlink()
     return count
 
 

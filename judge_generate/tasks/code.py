@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import re
 import zlib
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..pickles import load_inert
 from .sandbox import run_python, sandbox_problem
-from .task import Columns, Task, as_list
+from .task import Columns, Prompt, Task, as_list
 
 FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
 DEFINITION = re.compile(r"^(?:def|class) ", re.MULTILINE)
@@ -59,6 +60,8 @@ class CodeTask(Task):
         return [tuple(case) for case in self.cases(row)]
 
     def check(self) -> None:
+        if os.name == "nt":
+            raise ValueError(f"The task {self.name!r} runs generated code, which Windows cannot limit. Use WSL.")
         if not self.allow_unsandboxed and (problem := sandbox_problem()):
             raise ValueError(
                 f"The task {self.name!r} runs generated code, which needs a sandbox, but {problem}. Install bubblewrap "
@@ -99,8 +102,12 @@ class HumanEval(CodeTask):
 
 
 class Mbpp(CodeTask):
-    def prompt(self, row: Columns) -> Any:
-        return super().prompt({"prompt": row.get("text"), **row})  # the full set's name for the column
+    @property
+    def prompt_columns(self) -> list[str]:
+        return [*super().prompt_columns, "text"]  # the full set's name for it
+
+    def prompt(self, row: Columns) -> Prompt | None:
+        return super().prompt({"prompt": row.get("text"), **row})
 
     def phrase(self, question: str, row: Columns) -> str:
         return f"{question}\nYour Python code should pass this test:\n{self.cases(row)[0].check.strip()}"

@@ -95,7 +95,7 @@ class Examples:
                 raise ValueError(f"its prompt has over {MAX_CHARACTERS:,} characters, too long for any model")
             tokens = encode_prompt(self.tokenizer, prompt) if _has_text(prompt) else []
         if not tokens:
-            columns = list(dict.fromkeys([task.prompt_column, "prompt", "messages"]))
+            columns = task.prompt_columns
             raise ValueError(f"{name} needs text in one of the columns {columns}. Its columns are {list(row)}.")
         return Example(index, name, tokens, task, row, self.tokenizer)
 

@@ -1,8 +1,10 @@
 """What a task is."""
 
+import inspect
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, ClassVar
 
 Columns = Mapping[str, Any]  # one row of a dataset
@@ -24,14 +26,21 @@ class Task:
 
     has_right_answers: ClassVar[bool] = True  # False where answers are only more or less alike
 
+    @property
+    def prompt_columns(self) -> list[str]:
+        """A row needs one of them."""
+        return list(dict.fromkeys([self.prompt_column, "prompt", "messages"]))
+
     def prompt(self, row: Columns) -> Prompt | None:
         """The task's own question where the row has one, else its `prompt` or `messages` as they are."""
         question = row.get(self.prompt_column)
         if isinstance(question, str) and question.strip():
             return self.phrase(question, row)
-        if question or row.get("prompt"):
-            return question or row["prompt"]
-        return as_list(row["messages"]) if row.get("messages") else None
+        prompt = question or row.get("prompt") or as_list(row.get("messages") or [])
+        # Chat datasets mostly end with the reply, which is for the target to write.
+        while isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
+            prompt = prompt[:-1]
+        return prompt or None
 
     def phrase(self, question: str, row: Columns) -> str:
         return question
@@ -66,6 +75,14 @@ class Task:
         """Raises if answers cannot be worked out."""
         if not callable(self.answer) and type(self).answer_of is Task.answer_of:
             raise ValueError(f"The task {self.name!r} needs an `answer` function, or an `answer_of` method.")
+        if isinstance(self.answer, FunctionType):
+            try:
+                inspect.signature(self.answer).bind("response")
+            except TypeError as error:
+                raise ValueError(
+                    f"The task {self.name!r} must take one argument, a response's text ({error}). To read the row too, "
+                    "subclass Task."
+                ) from error
 
 
 def as_list(cell: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .task import Columns, Task
+from .task import Columns, Prompt, Task
 
 SAME_TEXT = 0.7  # the ROUGE-L from which two responses count as one answer
 
@@ -41,12 +41,17 @@ class Summary(FreeText):
 
 
 class OpenEnded(FreeText):
-    """Reads Dolly's columns too. One person's response is no reference for another that is just as good."""
+    """Reads Dolly's and Alpaca's columns too. It has no score: a good response may be unlike the reference."""
 
-    def phrase(self, question: str, row: Columns) -> str:
-        return f"{question}\n\n{row['context']}" if row.get("context") else question
+    @property
+    def prompt_columns(self) -> list[str]:
+        return [*super().prompt_columns, "instruction"]
+
+    def prompt(self, row: Columns) -> Prompt | None:
+        parts = [row.get(name) for name in ("instruction", "context", "input")]
+        return super().prompt(row) or ("\n\n".join(filter(None, parts)) if parts[0] else None)
 
 
 CNN_DAILYMAIL = Summary("cnn_dailymail", prompt_column="article", reference_column="highlights")
-OPEN_ENDED = OpenEnded("open_ended", prompt_column="instruction")
-NO_TASK = OpenEnded("none", prompt_column="instruction")
+OPEN_ENDED = OpenEnded("open_ended")
+NO_TASK = OpenEnded("none")

@@ -155,7 +155,11 @@ class JudgeTrainer:
     def push_labels_to_hub(self, repo_id: str, *, private: bool = True, token: str | bool | None = None) -> str | None:
         """Upload what `mine()` returns as a dataset. It holds the prompts, as tokens."""
         labels = self.mine()
-        return push_labels(labels, repo_id, private=private, token=token) if self.processes.is_main else None
+        return (
+            push_labels(labels, repo_id, self._store(), private=private, token=token)
+            if self.processes.is_main
+            else None
+        )
 
     def _mining_settings(self) -> dict[str, Any]:
         """Whatever the stored labels depend on, besides models and prompts."""
@@ -228,7 +232,8 @@ class JudgeTrainer:
 
     def _open_store(self, name: str = "labels", settings: dict[str, Any] | None = None) -> LabelStore:
         store = self._store(name)
-        store.claim(self.models, settings or self._mining_settings())
+        stop_tokens = sorted(compat.stop_token_ids(self.model.generation_config))
+        store.claim(self.models, {**(settings or self._mining_settings()), "stop_tokens": stop_tokens})
         return store
 
     def _searches(self) -> Iterator[Search]:
