@@ -1,4 +1,5 @@
-import datasets
+from contextlib import suppress
+
 import pytest
 import torch
 from hypothesis import settings
@@ -17,7 +18,10 @@ def pair():
 
 @pytest.fixture(scope="session", autouse=True)
 def own_datasets_cache(tmp_path_factory):
-    datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
+    with suppress(ImportError):  # the decoding tests run without the `train` extra
+        import datasets
+
+        datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
 
 
 @pytest.fixture(scope="session")

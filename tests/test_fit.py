@@ -7,7 +7,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from judge_generate.training import fit as fit_module
-from judge_generate.training.fit import Labels, fit_head
+from judge_generate.training.fit import fit_head
+from judge_generate.training.labels import Labels
 
 CANDIDATES = [["margin"], ["target_state"], ["target_state", "draft_state"]]
 

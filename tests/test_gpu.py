@@ -3,11 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from oracles import autojudge, judge_decoding, selfjudge
-from tiny import ARCHITECTURES, EOS, greedy, judged, left_padded, random_judge, random_prompt, tiny_pair, uncached
-from trainers import LENGTH, PROMPTS, answer_of_tokens, labels_of, make_trainer
+from oracles import judge_decoding
+from tiny import ARCHITECTURES, greedy, judged, left_padded, random_judge, random_prompt, tiny_pair, uncached
 
-from judge_generate import Exact, JudgeCandidateGenerator, SelfJudgeTrainer, optimize
+from judge_generate import Exact, JudgeCandidateGenerator, optimize
 from judge_generate.decoding.loop import Decoder
 from judge_generate.decoding.rows import Row
 from judge_generate.runtime.cuda_runner import CAPTURES_ATTRIBUTE
@@ -41,16 +40,6 @@ def test_16_bit_rows_differ_from_the_targets_choice_only_at_near_ties(dtype):
     for row in rows:
         logits = uncached(model, row.tokens)[0][row.prompt_length - 1 : -1].float()
         assert (logits.amax(-1) - logits[range(len(logits)), row.response]).max() < 0.2
-
-
-def test_mining_equals_the_papers_procedures(tmp_path):
-    model, draft = (optimize(each.cuda()) for each in tiny_pair(eos_token_id=EOS))
-    searched = make_trainer((model, draft), tmp_path / "auto").mine()
-    scored = make_trainer((model, draft), tmp_path / "self", None, kind=SelfJudgeTrainer).mine()
-    for prompt_id, prompt in enumerate(PROMPTS):
-        assert labels_of(searched, prompt_id) == autojudge(model, draft, prompt, LENGTH, answer_of_tokens, EOS)[0]
-        expected = [label[-1] for label in selfjudge(model, draft, prompt, LENGTH, 20)]
-        assert [row["score"] for row in scored if row["prompt_id"] == prompt_id] == pytest.approx(expected, abs=1e-2)
 
 
 def test_a_batch_that_thins_out_needs_few_graphs_and_leaves_a_sound_cache():

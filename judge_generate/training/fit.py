@@ -1,6 +1,6 @@
 """Chooses the head's features and regularisation, with every prompt's labels on one side of each split, and fits it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,20 +15,13 @@ from tqdm.auto import tqdm
 
 from ..features import STATES
 from .figures import figures, threshold_at_recall
+from .labels import Labels
 
 FOLDS = 5
 ENOUGH_HELD_OUT = 10_000  # labels. Further folds would cost as much again, and tell little more.
 STATE_CS = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 1e-1)
 WORTH_MORE_FEATURES = 0.005  # in AUC
 ROWS_AT_ONCE = 4096  # the scaler copies its input to float64
-
-
-@dataclass
-class Labels:
-    important: np.ndarray
-    prompt_ids: np.ndarray
-    widths: dict[str, int]
-    read: Callable[[Sequence[str]], np.ndarray]  # the named features, as a new float32 `[labels, width]`
 
 
 class Trial(NamedTuple):

@@ -17,6 +17,7 @@ from .arguments import JudgeTrainingArguments
 from .autojudge import search, search_settings
 from .figures import figures, threshold_at_recall
 from .inputs import check_answers, each_of
+from .labels import gather_labels
 from .trainer import JudgeTrainer
 
 logger = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ class SelfJudgeTrainer(JudgeTrainer):
         store = self._open_store("autojudge", settings)
         search(self._decoder(), store, subset, self.args, with_scores=True)
 
-        labels = self._labels(store, subset)
+        labels = gather_labels(store, subset)
         important = labels.important
         if important.all() or not important.any():
             raise ValueError(
@@ -94,10 +95,8 @@ class SelfJudgeTrainer(JudgeTrainer):
             _log(self.score_report)
 
     def _decided(self, labels: list[Label]) -> list[Label]:
-        def is_important(label: Any) -> bool:
-            return not label.score > self.score_threshold if label.important is None else label.important
-
-        return [label._replace(important=is_important(label)) for label in labels]
+        threshold: Any = self.score_threshold
+        return [label._replace(important=not label.score > threshold) for label in labels]
 
     def _training_notes(self) -> dict[str, Any]:
         return {"score_threshold": self.score_threshold, "score_report": self.score_report}

@@ -6,9 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import safetensors.torch
-import torch
 from datasets import Dataset
 
 from .. import compat
@@ -35,8 +33,9 @@ from ..mining.table import MINED_LABELS, label_rows, write_labels
 from ..tasks import Task, TaskLike, task_identity
 from ..tasks.examples import Examples, Rows, digest_of
 from .arguments import JudgeTrainingArguments
-from .fit import Fit, Labels, fit_head
+from .fit import Fit, fit_head
 from .inputs import check_examples, dataset_names, each_of, pair_up
+from .labels import gather_labels
 
 SELFJUDGE_ARGUMENTS = ("threshold_prompts", "unimportant_share", "score_threshold")
 
@@ -186,7 +185,7 @@ class JudgeTrainer:
         return [SIGNALS, ("target_state",), ("target_state", *SIGNALS), (*STATES, *SIGNALS)]
 
     def _fit_judge(self) -> Judge:
-        labels = self._labels(self._store(), self.train_examples)
+        labels = gather_labels(self._store(), self.train_examples, self._decided)
         fit = self.fit = fit_head(labels, self._candidate_features(), self.args.seed, self.args.disable_tqdm)
         threshold = fit.threshold_at_recall(self.args.recall)
         training = {
@@ -206,26 +205,6 @@ class JudgeTrainer:
         models, features = self.models, list(fit.chosen.features)
         config = JudgeConfig(models["target"], models["draft"], features, threshold, strict_tokens, training)
         return Judge(config, fit.tensors)
-
-    def _labels(self, store: LabelStore, examples: ExampleList) -> Labels:
-        counts, important, groups = {}, [], []
-        first_with_prompt: dict[int, int] = {}  # a repeated prompt must not get to both sides of a split
-        for search in store.searches(len(examples)):
-            if search and search.labels:
-                index = search.prompt_id
-                counts[index] = len(search.labels)
-                important += [label.important for label in self._decided(search.labels)]
-                groups += [first_with_prompt.setdefault(hash(tuple(examples[index].prompt)), index)] * counts[index]
-        widths = dict.fromkeys(SIGNALS, 1) | {f"{role}_state": each.hidden_size for role, each in self.models.items()}
-
-        def read(names: Sequence[str]) -> np.ndarray:
-            matrix = torch.empty(len(important), sum(widths[name] for name in names))
-            for index, rows in zip(counts, matrix.split(list(counts.values())), strict=True):
-                stored = store.load_features(index)
-                rows.copy_(torch.cat([stored[name] for name in names], dim=1))
-            return matrix.numpy()
-
-        return Labels(np.array(important, dtype=bool), np.array(groups), widths, read)
 
     def _store(self, name: str = "labels") -> LabelStore:
         return LabelStore(self.output_dir / name)
