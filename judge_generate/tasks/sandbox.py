@@ -97,7 +97,7 @@ def _run(program: str, stdin: str, sandboxed: bool, limits: Limits) -> tuple[int
             with suppress(subprocess.TimeoutExpired):
                 process.wait(limits.seconds)
         finally:
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
         return process.wait(), _text_of(output), _text_of(errors)
 

@@ -13,10 +13,12 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..features import STATES
+from ..features import SIGNALS, STATES, TARGET_SIGNALS
 from .figures import figures, threshold_at_recall
 from .labels import Labels
 
+CANDIDATES = (SIGNALS, ("target_state",), ("target_state", *SIGNALS), (*STATES, *SIGNALS))
+TARGET_ONLY_CANDIDATES = (TARGET_SIGNALS, ("target_state",), ("target_state", *TARGET_SIGNALS))
 FOLDS = 5
 ENOUGH_HELD_OUT = 10_000  # labels. Further folds would cost as much again, and tell little more.
 STATE_CS = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 1e-1)

@@ -19,7 +19,6 @@ from ..decoding.loop import Decoder
 from ..drafters.model import JudgeCandidateGenerator
 from ..drafters.pairs import check_pair, own_tokenizer
 from ..evaluation.quality import OutcomeStore, compare_thresholds
-from ..features import SIGNALS, STATES, TARGET_SIGNALS
 from ..judge.config import JudgeConfig, check_threshold
 from ..judge.head import Judge
 from ..judge.identity import ModelIdentity
@@ -33,7 +32,7 @@ from ..mining.table import MINED_LABELS, label_rows, write_labels
 from ..tasks import Task, TaskLike, task_identity
 from ..tasks.examples import Examples, Rows, digest_of
 from .arguments import JudgeTrainingArguments
-from .fit import Fit, fit_head
+from .fit import CANDIDATES, TARGET_ONLY_CANDIDATES, Fit, fit_head
 from .inputs import check_examples, dataset_names, each_of, pair_up
 from .labels import gather_labels
 
@@ -59,6 +58,7 @@ class JudgeTrainer:
         train_dataset: Rows | Sequence[Rows],
         eval_dataset: Rows | Sequence[Rows] | None = None,
     ) -> None:
+        processing_class = getattr(processing_class, "tokenizer", processing_class)  # a processor holds one
         assistant_tokenizer = own_tokenizer(getattr(assistant_model, "name_or_path", ""))
         check_pair(model, assistant_model, processing_class, assistant_tokenizer)
         self.model = model.eval()
@@ -179,10 +179,8 @@ class JudgeTrainer:
     def _candidate_features(self) -> Sequence[Sequence[str]]:
         if self.args.features is not None:
             return [self.args.features]
-        if isinstance(self.train_examples, MarkedResponses):
-            # The draft did not write these tokens, so its view of them is unlike what it gives in decoding.
-            return [TARGET_SIGNALS, ("target_state",), ("target_state", *TARGET_SIGNALS)]
-        return [SIGNALS, ("target_state",), ("target_state", *SIGNALS), (*STATES, *SIGNALS)]
+        # No draft wrote the tokens of marked responses, so its view of them is unlike what it gives in decoding.
+        return TARGET_ONLY_CANDIDATES if isinstance(self.train_examples, MarkedResponses) else CANDIDATES
 
     def _fit_judge(self) -> Judge:
         labels = gather_labels(self._store(), self.train_examples, self._decided)
