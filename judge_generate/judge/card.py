@@ -1,5 +1,6 @@
 """The model card, written from the config so that the two cannot disagree."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,7 @@ def render_card(config: JudgeConfig, source: str) -> str:
         f"# A judge for {code_span(config.target.name)}",
         f"It keeps a token drafted by {code_span(config.draft.name)} that the target would not have chosen when "
         f"P(important) < {config.threshold:.3g}. It reads {', '.join(map(code_span, config.features))}.",
-        USAGE.format(**{role: repr(name) for role, name in names.items()}),
+        USAGE.format(**{role: json.dumps(name, ensure_ascii=False) for role, name in names.items()}),
         "## Cost in quality",
         *_quality(config),
         *training_section(training),
