@@ -28,14 +28,13 @@ def labels_of(features, important, prompt_ids):
     return Labels(important, prompt_ids, {name: each.shape[1] for name, each in features.items()}, read)
 
 
-@pytest.mark.parametrize(
-    ("decisive", "chosen"), zip(["margin", "target_state", "draft_state"], CANDIDATES, strict=True)
-)
+@pytest.mark.parametrize(("decisive", "chosen"), [(names[-1], names) for names in CANDIDATES])
 def test_the_cheapest_features_that_predict_the_labels_are_chosen(decisive, chosen):
     fit = fit_head(synthetic(decisive), CANDIDATES, seed=0, disable_tqdm=True)
     report = fit.report(fit.threshold_at_recall(0.9))
     assert fit.chosen.features == chosen
-    assert report["head"]["auc"] > 0.85
+    assert report["head"]["auc_interval"][0] > 0.85
+    assert 0.9 <= report["head"]["recall"] < 0.91
     assert report["head"]["kept_at_90_recall"] == report["kept"]
     assert (report["margin"]["auc"] > 0.6) == (decisive == "margin")
 

@@ -41,7 +41,7 @@ def test_another_tokenizer_is_refused_by_name(pair):
     tokenizers = dict(
         tokenizer=tiny_tokenizer(), assistant_tokenizer=PreTrainedTokenizerFast(tokenizer_object=backwards)
     )
-    with pytest.raises(ValueError, match="`assistant_tokenizer` numbers its tokens differently"):
+    with pytest.raises(ValueError, match=r"`assistant_tokenizer`\) numbers its tokens differently"):
         check_lossless(*pair, **tokenizers)
 
 
