@@ -17,11 +17,14 @@ def pair():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_datasets_cache(tmp_path_factory):
+def training_settings(tmp_path_factory):
     with suppress(ImportError):  # the decoding tests run without the `train` extra
         import datasets
 
+        from judge_generate.training import figures
+
         datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
+        figures.RESAMPLES = 40  # the intervals would otherwise take most of a tiny fit's time
 
 
 @pytest.fixture(scope="session")

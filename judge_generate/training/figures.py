@@ -7,6 +7,8 @@ from sklearn.metrics import roc_auc_score
 
 from ..evaluation.intervals import bootstrap
 
+RESAMPLES = 300
+
 
 def threshold_at_recall(risks: np.ndarray, important: np.ndarray, recall: float) -> float:
     """The loosest threshold that rejects at least `recall` of the important mismatches."""
@@ -25,7 +27,7 @@ def figures(risks: np.ndarray, important: np.ndarray, prompt_ids: np.ndarray, ke
 
     return {
         "auc": float(roc_auc_score(important, risks)),
-        "auc_interval": list(bootstrap(resampled_auc, len(prompts), resamples=300)),
+        "auc_interval": list(bootstrap(resampled_auc, len(prompts), RESAMPLES)),
         "kept_at_90_recall": float((risks < threshold_at_recall(risks, important, 0.9)).mean()),
         "recall": float(1 - important[np.argsort(risks)[:kept]].sum() / important.sum()),
     }
