@@ -43,9 +43,10 @@ def matching(outcomes, pace):
 def within_budget(curve):
     """The loosest whose drop is within the budget, on a line through zero against the number of judged tokens.
 
-    One threshold's own drop is too noisy to go by, and harm adds up along a response.
+    One threshold's own drop is too noisy to go by, and harm adds up along a response. A gain is luck, and must not
+    make room for a loss at a looser threshold.
     """
-    drop_per_token = sum(each["drop"] for each in curve) / sum(each["judged"] for each in curve)
+    drop_per_token = sum(max(0, each["drop"]) for each in curve) / sum(each["judged"] for each in curve)
     safe = [each["threshold"] for each in curve if each["judged"] * drop_per_token <= MAX_DROP]
     if not safe:
         raise SystemExit("Even the strictest threshold costs too much. Try stricter ones.")
