@@ -9,6 +9,10 @@ from .decoding.generate import generate
 from .decoding.hook import install, uninstall
 from .decoding.rows import JudgeStats
 from .decoding.trace import Trace
+from .drafters.budget import Tree
+from .drafters.drafting import Drafting
+from .drafters.eagle_head import EagleHead
+from .drafters.medusa import MedusaHead
 from .drafters.model import JudgeCandidateGenerator
 from .features import Mismatches
 from .judge.calibration import Calibration
@@ -37,6 +41,8 @@ __all__ = [
     "AutoJudgeTrainer",
     "Calibration",
     "Divergence",
+    "Drafting",
+    "EagleHead",
     "Evaluator",
     "Exact",
     "Guards",
@@ -47,6 +53,7 @@ __all__ = [
     "JudgeTrainer",
     "JudgeTrainingArguments",
     "Margin",
+    "MedusaHead",
     "Mismatches",
     "Report",
     "Rule",
@@ -54,6 +61,7 @@ __all__ = [
     "Task",
     "TopK",
     "Trace",
+    "Tree",
     "generate",
     "install",
     "optimize",

@@ -8,11 +8,16 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 from transformers.cache_utils import get_layer_types_and_kwargs
+from transformers.generation import candidate_generator
 
 # A causal LM, or a wrapper that forwards attributes to one (PEFT, torch.compile). They share no base class.
 CausalLM = Any
 # A recurrent layer's tensors, by kind ("conv" or "recurrent") and number.
 LayerState = dict[tuple[str, int], Tensor]
+
+DFlashTokenCandidateGenerator = candidate_generator.DFlashTokenCandidateGenerator
+MTPCandidateGenerator = candidate_generator.MTPCandidateGenerator
+PromptLookupCandidateGenerator = candidate_generator.PromptLookupCandidateGenerator
 
 
 def text_config(model: CausalLM) -> Any:
@@ -68,10 +73,12 @@ def accepts_custom_masks(model: CausalLM) -> bool:
     return is_usual and text_config(model)._attn_implementation in ("sdpa", "eager")
 
 
+def unwrapped(model: CausalLM) -> CausalLM:
+    return model.get_input_embeddings.__self__  # a wrapper forwards this method
+
+
 def accepts(model: CausalLM, argument: str) -> bool:
-    # A wrapper forwards this method, but has a `forward` of its own.
-    inner = model.get_input_embeddings.__self__
-    return argument in inspect.signature(inner.forward).parameters
+    return argument in inspect.signature(unwrapped(model).forward).parameters
 
 
 def default_generation_settings() -> dict[str, Any]:

@@ -12,6 +12,8 @@ TARGET_SIGNALS = ("margin", "rank", "entropy")
 DRAFT_SIGNALS = ("kl", "draft_confidence")
 SIGNALS = TARGET_SIGNALS + DRAFT_SIGNALS
 FEATURES = STATES + SIGNALS
+DRAFT_FEATURES = frozenset({"draft_state", *DRAFT_SIGNALS})
+TARGET_FEATURES = tuple(name for name in FEATURES if name not in DRAFT_FEATURES)
 
 
 def check_feature_names(names: Sequence[str]) -> None:
@@ -29,7 +31,7 @@ class Mismatches:
 
     tokens: Tensor
     target_logits: Tensor
-    draft_logits: Tensor
+    draft_logits: Tensor | None = None
     target_state: Tensor | None = None
     draft_state: Tensor | None = None
 
@@ -43,6 +45,8 @@ class Mismatches:
 
     @cached_property
     def draft_log_probs(self) -> Tensor:
+        if self.draft_logits is None:
+            raise ValueError("This rule reads the draft's logits, and copied tokens have none. Use a draft model.")
         return self.draft_logits.float().log_softmax(-1)
 
     @cached_property

@@ -8,7 +8,7 @@ from tiny import EOS, greedy, judged, random_judge, tiny_pair
 from trainers import LENGTH, PROMPTS, answer, answer_of_tokens, labels_of, make_trainer, rows_of, stored_features
 
 from judge_generate import Judge, Task, optimize
-from judge_generate.mining import autojudge as autojudge_module
+from judge_generate.drafters import recall
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_continuations_are_drafted_from_earlier_responses(tmp_path, monkeypatch)
         )
 
     labels, drafted = mine("drafted")
-    monkeypatch.setattr(autojudge_module, "MAX_COPIED", 0)
+    monkeypatch.setattr(recall, "MAX_COPIED", 0)
     plain_labels, plain = mine("plain")
     assert labels == plain_labels
     assert drafted < 0.7 * plain

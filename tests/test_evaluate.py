@@ -12,7 +12,7 @@ from trainers import LENGTH, PROMPTS, make_evaluator, make_trainer, rows_of, tex
 from judge_generate import Exact, Judge, Margin, Report
 from judge_generate.cli.main import main
 from judge_generate.evaluation import forecast as forecast_module
-from judge_generate.evaluation.costs import Costs, replay_rounds
+from judge_generate.evaluation.costs import Costs, count_rounds
 from judge_generate.evaluation.forecast import forecast
 
 HELD_OUT = [random_prompt(seed, 5) for seed in range(100, 104)]
@@ -61,12 +61,12 @@ def test_bad_input_names_its_cause(pair, tmp_path, change, cause):
         make_evaluator(pair, tmp_path).evaluate(rows_of(HELD_OUT), **change)
 
 
-@given(st.integers(0, 99), st.sampled_from([None, 1, 4, 11]))
+@given(st.integers(0, 99), st.sampled_from([1, 4, 11]))
 def test_replayed_rounds_are_the_loops(pair, seed, window):
     [row] = forecast_module._respond(*pair, [random_prompt(seed)], LENGTH, True)
-    replayed = replay_rounds(LENGTH, {index - row.prompt_length for index in row.rulings}, window, True)
+    replayed = count_rounds(LENGTH, {index - row.prompt_length for index in row.rulings}, window)
     out = judged(*pair, random_prompt(seed), Exact(), max_new_tokens=LENGTH, num_assistant_tokens=window)
-    assert len(replayed) == out.judge_stats.rounds
+    assert replayed == out.judge_stats.rounds
 
 
 @pytest.mark.parametrize(

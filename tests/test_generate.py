@@ -73,7 +73,7 @@ REFUSED = {
     "output_attentions": True,
     "use_cache": False,
     "cache_implementation": "paged",
-    "prompt_lookup_num_tokens": 3,
+    "assistant_ensemble_weight": 3,
     "prefill_chunk_size": 0,
     "assistant_confidence_threshold": 0.2,
     "cache": type("Evicting", (DynamicCache,), {})(),

@@ -5,16 +5,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import judge_decoding
-from tiny import EOS, VOCAB, greedy, random_judge, random_prompt, tiny_model, tiny_pair, uncached
+from tiny import EOS, greedy, random_judge, random_prompt, tiny_model, tiny_pair, uncached
 
 from judge_generate import Guards, JudgeCandidateGenerator
+from judge_generate.acceptance.draft import Draft
 from judge_generate.acceptance.judged import JudgeRule
 from judge_generate.acceptance.rules import Rule
 from judge_generate.acceptance.verdicts import Allowance
-from judge_generate.acceptance.verify import Draft, Verifier
+from judge_generate.acceptance.verify import Verifier
 from judge_generate.decoding.loop import Decoder
-from judge_generate.decoding.rows import Round, Row
-from judge_generate.decoding.window import choose_window
+from judge_generate.decoding.rows import Row
 from judge_generate.runtime.runner import Pass
 from judge_generate.runtime.torch_runner import TorchRunner
 
@@ -39,17 +39,6 @@ def test_padding_stays_inside_a_learned_position_table():
     assert [row.tokens for row in rows] == [greedy(model, prompt, 64) for prompt in prompts]
 
 
-def test_the_window_falls_with_the_batch_size_and_the_acceptance_rate():
-    def window(rows, accepted, is_compute_bound=True):
-        row = Row([2], 9)
-        row.rounds = [Round(0, 5, accepted)] * 16
-        return choose_window([row] * rows, is_compute_bound)
-
-    assert window(1, 5) == 5 > window(4, 4) > window(16, 4) == 0
-    assert window(16, 4, is_compute_bound=False) == 5
-    assert window(1, 0) == 1
-
-
 trees = st.tuples(*(st.integers(0, node) for node in range(6))).map(lambda parents: [-1, *parents])
 
 
@@ -58,15 +47,17 @@ def path_to(node, parents):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
-@given(st.lists(trees, min_size=2, max_size=2), st.integers(0, 6), st.integers(0, 99))
-def test_each_node_of_a_tree_sees_its_own_path_and_the_cache_keeps_one(architecture, parents, leaf, seed):
+@given(st.lists(trees, min_size=2, max_size=2), st.integers(0, 6), st.integers(1, 7), st.integers(0, 99))
+def test_each_node_of_a_tree_sees_its_own_path_and_the_cache_keeps_one(architecture, parents, leaf, split, seed):
     model = tiny_model(architecture)
     runner = TorchRunner(model, 2)
     prompts = [random_prompt(seed), random_prompt(seed + 4)]
     nodes = [random_prompt(seed + 1, 7), random_prompt(seed + 2, 7)]
     for slot, prompt in enumerate(prompts):
         runner.hold(slot, prompt, len(prompt))
-    logits = runner.feed(torch.tensor(nodes), parents=parents).logits
+    early = runner.feed(torch.tensor(nodes)[:, :split], parents=[each[:split] for each in parents]).logits
+    late = [runner.feed(torch.tensor(nodes)[:, split:], parents=parents).logits] if split < 7 else []
+    logits = torch.cat([early, *late], dim=1)
 
     def text(slot, node):
         return prompts[slot] + [nodes[slot][each] for each in path_to(node, parents[slot])]
@@ -77,22 +68,6 @@ def test_each_node_of_a_tree_sees_its_own_path_and_the_cache_keeps_one(architect
         runner.keep_path(slot, len(prompt), path_to(leaf, parents[slot]))
     expected = torch.stack([uncached(model, [*text(slot, leaf), 2])[0][-1] for slot in range(2)])
     torch.testing.assert_close(runner.feed(torch.tensor([[2], [2]])).logits[:, 0], expected, atol=1e-4, rtol=0)
-
-
-def test_the_loop_follows_the_right_branch_of_a_tree(pair):
-    class WithDecoy(JudgeCandidateGenerator):
-        def propose(self, sequences, windows, **options):
-            draft = super().propose(sequences, windows, **options)
-            if not (count := draft.counts[0]):
-                return draft
-            decoy = (draft.tokens[:, :1] + 1) % VOCAB
-            parents = [-1, 0, 0, *range(2, count + 1)]
-            return Draft(torch.cat([decoy, draft.tokens], 1), [count + 1], parents=[parents])
-
-    row = Row(random_prompt(3), 40)
-    Decoder(pair[0], WithDecoy(pair[1]), ()).decode([row])
-    assert row.tokens == greedy(pair[0], random_prompt(3), 40)
-    assert row.stats.tokens_per_round > 2
 
 
 class FixedRisk(Rule):
@@ -111,6 +86,7 @@ def verdict(tokens, parents, target_choices, risk):
 
 def test_the_longest_path_wins_and_then_the_least_judged():
     assert verdict([4, 3], [-1, 0, 0], [3, 7, 8], risk=0.1).tokens == [3, 8]
+    assert verdict([4, 6, 7], [-1, 0, 0, 2], [3, 8, 7, 5], risk=0.1).tokens == [4, 8]  # 6 is no first choice
     longer = verdict([4, 3, 7], [-1, 0, 0, 1], [3, 7, 8, 5], risk=0.1)
     assert (longer.tokens, longer.judged) == ([4, 7, 5], [True, False, False])
 

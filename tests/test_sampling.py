@@ -6,7 +6,7 @@ from scipy.stats import chisquare
 from tiny import DEVICE, perturbed, tiny_model
 from transformers import LogitsProcessor
 
-from judge_generate import Exact, Margin, Rule
+from judge_generate import Drafting, Exact, Margin, Rule, Tree
 
 PROMPT, SAMPLES, LENGTH, VOCAB = [2, 3, 1], 1500, 3, 5
 
@@ -72,6 +72,16 @@ def test_lossless_samples_have_the_targets_distribution(far_pair, name):
     output = sample(far_pair, Exact(), SAMPLES, **SETTINGS[name])
     assert 0.1 < output.judge_stats.accepted / output.judge_stats.drafted < 0.9
     assert p_value(output, exact_distribution(far_pair[0], SETTINGS[name])) > 0.001
+
+
+@pytest.mark.parametrize(
+    "options", [dict(tree=Tree(4, 2, 2)), dict(prompt_lookup_num_tokens=2, max_matching_ngram_size=1)]
+)
+def test_trees_and_copied_tokens_keep_the_targets_distribution(far_pair, options):
+    window = {"num_assistant_tokens": None if "tree" in options else 1}
+    output = sample((far_pair[0], Drafting(far_pair[1], **options)), Exact(), SAMPLES, **window)
+    assert output.judge_stats.accepted > SAMPLES / 2
+    assert p_value(output, exact_distribution(far_pair[0], {})) > 0.001
 
 
 def test_that_test_notices_a_lossy_rule(far_pair):

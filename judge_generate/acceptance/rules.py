@@ -71,6 +71,8 @@ class Margin(Rule):
 class Divergence(Rule):
     """Keeps a mismatch where KL(target || draft) is under `kl` (JuDi, arXiv 2601.04766)."""
 
+    reads = ("kl",)
+
     def __init__(self, kl: float) -> None:
         self.threshold = check_bound(kl, "kl")
 

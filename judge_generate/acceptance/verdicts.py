@@ -30,6 +30,7 @@ class Verdict:
     tokens: list[int] = field(default_factory=list)  # theirs without the root's, then the target's own next token
     judged: list[bool] = field(default_factory=list)  # for each of those, whether only the rule kept it
     rulings: dict[int, Ruling] = field(default_factory=dict)  # by index into `tokens`
+    asked: list[Ruling] = field(default_factory=list)  # every ruling that mattered, on the path or off it
 
 
 def best_path(
@@ -39,10 +40,12 @@ def best_path(
         return sum(node in asked for node in path)
 
     paths = {0: [0]}
+    mattered = []
     refused: dict[int, Ruling] = {}  # by parent, of its first such child
     for node, parent in enumerate(parents):
         if parent in paths:
             ruling = asked.get(node) if judged_on(paths[parent]) < allowance.tokens else None
+            mattered += [ruling] if ruling else []
             if tokens[node] == chosen[parent] or (ruling and ruling.risk(allowance.rule) < allowance.threshold):
                 paths[node] = [*paths[parent], node]
             else:
@@ -55,4 +58,5 @@ def best_path(
         [*(tokens[node] for node in kept), chosen[path[-1]]],
         [*(node in asked for node in kept), False],
         {index: ruling for index, ruling in rulings if ruling},
+        mattered,
     )

@@ -1,36 +1,23 @@
-"""Chooses what survives of each row's draft, given the target's pass over it. A chain is the simplest tree."""
+"""Chooses what survives of each row's draft, given the target's pass over it. A chain is the simplest tree.
+
+A rule is asked only about the drafter's first choices. Judges are trained and calibrated on those, and a tree's many
+other guesses would each be one more chance to slip a harmful token through.
+"""
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..features import Mismatches
-from ..runtime.masks import Parents, chain
-from ..runtime.runner import Pass
+from ..features import DRAFT_FEATURES, Mismatches
+from ..runtime.runner import Pass, send
+from .draft import Draft
 from .guards import Guards
 from .lossless import sample_against_draft
 from .rules import Rule
 from .verdicts import Allowance, Ruling, Verdict, best_path
-
-
-@dataclass
-class Draft:
-    """A tree of tokens for each row. Node 0 is the row's last token, so drafted token `i` is node `i + 1`."""
-
-    tokens: Tensor  # [rows, drafted]
-    counts: list[int]  # real tokens in each row; padding follows them
-    logits: Tensor | None = None  # [rows, drafted, vocabulary]: the draft's own, before each token
-    states: Tensor | None = None  # [rows, drafted, hidden]: the draft's state after reading each token
-    probs: Tensor | None = None  # like `logits`: what each token was sampled from, if it was
-    parents: Parents | None = None  # None for chains
-
-    def first(self, width: int) -> "Draft":
-        """The start of each chain."""
-        return replace(self, tokens=self.tokens[:, :width], counts=[min(count, width) for count in self.counts])
 
 
 class Scores(NamedTuple):
@@ -40,37 +27,53 @@ class Scores(NamedTuple):
     final: Tensor
 
 
-class Verifier:
-    """Every rule scores every mismatch, so that a comparison can tell where another would have decided otherwise."""
+class Place(NamedTuple):
+    row: int
+    node: int
+    parent: int
 
-    def __init__(self, rules: Sequence[Rule], guards: Guards, stop_tokens: Collection[int]) -> None:
+
+class Verifier:
+    """Every rule scores every mismatch, so that a comparison can tell where another would have decided otherwise.
+
+    With `asks_blindly` they score every first choice, so that the host waits for the device only once.
+    """
+
+    def __init__(
+        self, rules: Sequence[Rule], guards: Guards, stop_tokens: Collection[int], asks_blindly: bool = False
+    ) -> None:
         self.rules = rules
         self.min_probability = guards.min_probability
         self.strict_tokens = {*stop_tokens, *guards.strict_tokens}
         self.strict_by_rule = [set(rule.strict_tokens) for rule in rules]
+        self.asks_blindly = asks_blindly
 
     def best_paths(self, draft: Draft, target: Pass, allowances: Sequence[Allowance]) -> list[Verdict]:
         """Greedy, all nodes at once. Keeps each row's longest surviving path, and of equal ones the least judged."""
         choices = target.logits.argmax(-1)
-        # One transfer from the device. Column 0 stands in for the root, so that tokens are indexed by node.
-        chosen, tokens = torch.stack([choices, torch.cat([choices[:, :1], draft.tokens.to(choices)], dim=1)]).tolist()
-        parents = draft.parents or [chain(choices.shape[1])] * len(chosen)
+        # Column 0 stands in for the root, so that tokens are indexed by node.
+        ids = torch.stack([choices, torch.cat([choices[:, :1], send(draft.tokens, choices.device)], dim=1)])
+        rows = range(len(choices))
         places = [
-            (row, node, parent)
-            for row, count in enumerate(draft.counts)
-            for node, parent in enumerate(parents[row][1 : count + 1], 1)
-            if self._may_judge(tokens[row][node], chosen[row][parent], allowances[row].tokens)
+            Place(row, node, parent)
+            for row in rows
+            if allowances[row].tokens
+            for parent, node in draft.first_choices(row).items()
         ]
-        rulings: list[dict[int, Ruling]] = [{} for _ in chosen]
-        if places:
-            rows, nodes, predictors = torch.tensor(places, device=choices.device).T
-            found = self._risks(draft, target, rows, nodes, target.logits[rows, predictors])
-            for (row, node, parent), risks in zip(places, found, strict=True):
-                rulings[row][node] = self._ruling(tokens[row][node], chosen[row][parent], risks)
-        return [
-            best_path(tokens[row], chosen[row], parents[row][: count + 1], rulings[row], allowances[row])
-            for row, count in enumerate(draft.counts)
-        ]
+        if self.asks_blindly and places:
+            found = self._risks(draft, target, places)
+            both = torch.cat([ids.flatten(), found.flatten()]).cpu()  # float32 holds any token id
+            ids, found = both[: ids.numel()].view_as(ids).long(), both[ids.numel() :].view_as(found)
+        chosen, tokens = ids.tolist()
+        asked = [each for each in places if self._may_judge(tokens[each.row][each.node], chosen[each.row][each.parent])]
+        rulings: list[dict[int, Ruling]] = [{} for _ in rows]
+        if asked:
+            scored, found = (places, found) if self.asks_blindly else (asked, self._risks(draft, target, asked))
+            risks = dict(zip(scored, found.tolist(), strict=True))
+            for place in asked:
+                row, node, parent = place
+                rulings[row][node] = self._ruling(tokens[row][node], chosen[row][parent], risks[place])
+        return [best_path(tokens[row], chosen[row], draft.tree(row), rulings[row], allowances[row]) for row in rows]
 
     def extend(
         self,
@@ -81,63 +84,69 @@ class Verifier:
         scores: Scores,
         sample: bool,
     ) -> None:
-        """Add one token to each verdict. They are keyed by row, and have all come equally far along their chains."""
-        if draft.parents is not None:
-            raise ValueError("A token tree can only be verified greedily, with no logits processor.")
-        rows = list(verdicts)
-        depth = len(verdicts[rows[0]].tokens)
-        has_draft = [depth < draft.counts[row] for row in rows]
-        choices, drafted = _choose(draft, rows, depth, has_draft, scores.final, sample)
-        chosen, tokens = torch.stack([choices, drafted]).tolist()
-        asked = [
-            index
-            for index, row in enumerate(rows)
-            if has_draft[index]
-            and self._may_judge(tokens[index], chosen[index], allowances[row].tokens - sum(verdicts[row].judged))
-        ]
+        """Add one token to each verdict, which are keyed by row. The lossless token wins wherever it was drafted."""
+        ends = {row: verdict.path[-1] for row, verdict in verdicts.items()}
+        places = [Place(row, draft.first_choices(row).get(end, 0), end) for row, end in ends.items()]
+        choices = _lossless_choices(draft, places, scores.final) if sample else scores.final.argmax(-1)
+        ids = torch.cat([choices[:, None], send(draft.tokens[list(verdicts)], choices.device)], dim=1).tolist()
+        kept_nodes, asked = [], []
+        for index, ((row, first, end), tokens) in enumerate(zip(places, ids, strict=True)):
+            children = (node for node, parent in enumerate(draft.tree(row)) if parent == end)
+            kept_nodes.append(next((node for node in children if tokens[node] == tokens[0]), 0))
+            has_allowance = allowances[row].tokens > sum(verdicts[row].judged)
+            if not kept_nodes[-1] and has_allowance and self._may_judge(tokens[first], tokens[0]):
+                asked.append(index)
         risks = {}
         if asked:
-            asked_rows = choices.new_tensor(rows)[asked]
-            nodes = torch.full_like(asked_rows, depth + 1)
-            found = self._risks(draft, target, asked_rows, nodes, scores.unwarped[asked], scores.final[asked])
-            risks = dict(zip(asked, found, strict=True))
-        for index, (row, verdict) in enumerate(verdicts.items()):
-            ruling = self._ruling(tokens[index], chosen[index], risks.get(index, ()))
-            judged = ruling.risk(allowances[row].rule) < allowances[row].threshold
-            verdict.tokens.append(tokens[index] if judged else chosen[index])
+            those = Scores(scores.unwarped[asked], scores.final[asked])
+            risks = dict(
+                zip(asked, self._risks(draft, target, [places[i] for i in asked], those).tolist(), strict=True)
+            )
+        for index, ((row, first, _), tokens, node) in enumerate(zip(places, ids, kept_nodes, strict=True)):
+            verdict, judged = verdicts[row], False
+            if first and not node:
+                ruling = self._ruling(tokens[first], tokens[0], risks.get(index, ()))
+                verdict.rulings[len(verdict.tokens)] = ruling
+                judged = ruling.risk(allowances[row].rule) < allowances[row].threshold
+                node = first if judged else 0
+            verdict.tokens.append(tokens[node])
             verdict.judged.append(judged)
-            if has_draft[index] and verdict.tokens[-1] == tokens[index]:
-                verdict.path.append(depth + 1)
-            if has_draft[index] and tokens[index] != chosen[index]:
-                verdict.rulings[depth] = ruling
+            verdict.path += [node] if node else []
 
-    def _may_judge(self, drafted: int, chosen: int, allowed: float) -> bool:
-        return drafted != chosen and allowed > 0 and self.strict_tokens.isdisjoint((drafted, chosen))
+    def _may_judge(self, drafted: int, chosen: int) -> bool:
+        return drafted != chosen and self.strict_tokens.isdisjoint((drafted, chosen))
 
     def _ruling(self, drafted: int, chosen: int, risks: Sequence[float]) -> Ruling:
         by_rule = zip(risks, self.strict_by_rule, strict=False)
         allowed = [math.inf if drafted in strict or chosen in strict else risk for risk, strict in by_rule]
         return Ruling(drafted, chosen, allowed)
 
-    def _risks(
-        self, draft: Draft, target: Pass, rows: Tensor, nodes: Tensor, logits: Tensor, warped: Tensor | None = None
-    ) -> list[list[float]]:
-        """Each rule's risk for the nodes that `logits` predict, or infinity where a guard objects."""
-        if not self.rules or draft.logits is None:
-            raise ValueError("Judging needs a rule, and a drafter that gives logits.")
-        drafted = rows.to(draft.tokens.device), (nodes - 1).to(draft.tokens.device)
+    def _risks(self, draft: Draft, target: Pass, places: list[Place], scores: Scores | None = None) -> Tensor:
+        """`[places, rules]`, infinite where a guard objects. `scores` take the place of the target's logits."""
+        device = target.logits.device
+        rows, nodes, parents = send(places, device).T
+        drafted = send(rows, draft.tokens.device), send(nodes - 1, draft.tokens.device)
         mismatches = Mismatches(
-            tokens=draft.tokens[drafted].to(logits.device),
-            target_logits=logits,
-            draft_logits=draft.logits[drafted].to(logits.device),
+            tokens=send(draft.tokens[drafted], device),
+            target_logits=target.logits[rows, parents] if scores is None else scores.unwarped,
+            draft_logits=None if draft.logits is None else draft.logits[drafted].to(device),
             target_state=None if target.states is None else target.states[rows, nodes],
-            draft_state=None if draft.states is None else draft.states[drafted].to(logits.device),
+            draft_state=None if draft.states is None else draft.states[drafted].to(device),
         )
         is_likely = mismatches.target_log_prob.exp() > self.min_probability
-        if warped is not None:
-            is_likely &= warped.softmax(-1).gather(-1, mismatches.tokens[:, None])[:, 0] > self.min_probability
-        risks = torch.stack([_checked_risks(rule, mismatches) for rule in self.rules], dim=1)
-        return torch.where(is_likely[:, None] & risks.isfinite(), risks, math.inf).tolist()
+        if scores is not None:
+            is_likely &= scores.final.softmax(-1).gather(-1, mismatches.tokens[:, None])[:, 0] > self.min_probability
+        is_copied = send([each.row in draft.copied for each in places], device)
+
+        def risks_by(rule: Rule) -> Tensor:
+            if DRAFT_FEATURES.isdisjoint(rule.reads):
+                return _checked_risks(rule, mismatches)
+            if draft.logits is None:
+                return torch.full(is_copied.shape, math.inf, device=device)
+            return torch.where(is_copied, math.inf, _checked_risks(rule, mismatches))
+
+        risks = torch.stack([risks_by(rule) for rule in self.rules], dim=1)
+        return torch.where(is_likely[:, None] & risks.isfinite(), risks, math.inf)
 
 
 def _checked_risks(rule: Rule, mismatches: Mismatches) -> Tensor:
@@ -151,17 +160,11 @@ def _checked_risks(rule: Rule, mismatches: Mismatches) -> Tensor:
     return risks
 
 
-def _choose(
-    draft: Draft, rows: list[int], depth: int, has_draft: list[bool], scores: Tensor, sample: bool
-) -> tuple[Tensor, Tensor]:
-    """The lossless next token of each row, and the drafted one, which means nothing without `has_draft`."""
-    if not any(has_draft):
-        choices = scores.softmax(-1).multinomial(1)[:, 0] if sample else scores.argmax(-1)
-        return choices, choices
-    drafted = draft.tokens[rows, depth].to(scores.device)
-    if not sample:
-        return scores.argmax(-1), drafted
-    if draft.probs is None:
-        raise ValueError("Sampling needs a drafter that gives the probabilities of its tokens.")
-    draft_probs = draft.probs[rows, depth].to(scores.device) * scores.new_tensor(has_draft)[:, None]
-    return sample_against_draft(scores.softmax(-1), draft_probs, drafted), drafted
+def _lossless_choices(draft: Draft, places: list[Place], scores: Tensor) -> Tensor:
+    """A sample of each row's `scores`. Tokens that were not sampled stay only if it happens to be one of them."""
+    was_sampled = [bool(node) and row not in draft.copied for row, node, _ in places]
+    if draft.probs is None or not any(was_sampled):
+        return scores.softmax(-1).multinomial(1)[:, 0]
+    drafted = [each.row for each in places], [each.node - 1 for each in places]
+    draft_probs = draft.probs[drafted].to(scores.device) * send(was_sampled, scores.device)[:, None]
+    return sample_against_draft(scores.softmax(-1), draft_probs, draft.tokens[drafted].to(scores.device))

@@ -5,7 +5,6 @@ from argparse import Namespace
 
 from datasets import Dataset
 
-from ..drafters.pairs import check_saved_pair
 from ..evaluation.forecast import forecast
 from ..mining.inputs import check_examples, check_fit
 from ..tasks import resolve_task
@@ -40,10 +39,10 @@ def check(options: Namespace) -> None:
     chosen = [examples[i] for i in random.Random(0).sample(range(len(examples)), min(options.prompts, len(examples)))]
     check_examples(chosen, configs, options.max_new_tokens)
 
-    model, draft = load_pair(options)
-    check_saved_pair(model, draft, tokenizer)
-    check_fit(chosen, model, draft, options.max_new_tokens)
-    result = forecast(model, draft, [each.prompt for each in chosen], options.max_new_tokens)
+    model, drafting = load_pair(options)
+    drafting.check_saved(model, tokenizer)
+    check_fit(chosen, model, drafting, options.max_new_tokens)
+    result = forecast(model, drafting.assistant_model, [each.prompt for each in chosen], options.max_new_tokens)
     print(f"The pair is compatible.\n{result}")
     if not options.data:
         print("\nThese were mixed prompts of ours. Agreement varies with the subject, so give your own with --data.")

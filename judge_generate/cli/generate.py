@@ -7,14 +7,15 @@ from rich.text import Text
 from transformers import AutoTokenizer
 
 from ..compat import CausalLM
-from ..drafters.pairs import check_pair
+from ..decoding.arguments import resolve_rule
+from ..drafters.drafting import Drafting
 from ..evaluation.speed import settings_to_compare, speed_table, time_request, timed_call
 from ..judge.config import check_threshold
 from ..judge.head import Judge
 from ..runtime.optimize import optimize
 from ..tables import one_line, points, with_interval
 from ..tasks.examples import encode_prompt
-from .models import load_model
+from .models import load_drafting, load_model
 from .stream import JUDGED_STYLE, ColouredStreamer
 
 DEMO_PROMPT = (
@@ -31,18 +32,18 @@ def answer_and_time(options: Namespace) -> None:
         check_threshold(options.judge_threshold, "--judge-threshold")
     judge = Judge.from_pretrained(options.judge) if options.judge else None
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model, draft = load_model(options.model), load_model(options.assistant_model)
-    check_pair(model, draft)
-    judge = judge or _bundled_judge(model, options, console)
+    model, draft = load_model(options.model, device_map=options.device_map), load_drafting(options)
+    draft.check(model)
+    judge = judge or _bundled_judge(model, draft, options, console)
     if judge is not None:
-        judge.check_models(model, draft)
+        resolve_rule(judge, None, model, draft)
         if options.judge_threshold is not None:
             judge.threshold = options.judge_threshold
     elif options.shadow:
         raise ValueError("--shadow shows what a judge would keep. Give one with --judge.")
 
-    with console.status("Optimizing the models for this machine"):
-        draft, model = optimize(draft, role="draft"), optimize(model)
+    with console.status("Optimizing the model for this machine"):
+        model = optimize(model)
     prompt = encode_prompt(tokenizer, options.prompt)
     settings = settings_to_compare(draft, judge)
     if options.shadow:
@@ -69,13 +70,15 @@ def answer_and_time(options: Namespace) -> None:
     console.print("\n" + speed_table(timings | {shown: [answer]}))
 
 
-def _bundled_judge(model: CausalLM, options: Namespace, console: Console) -> Judge | None:
+def _bundled_judge(model: CausalLM, drafting: Drafting, options: Namespace, console: Console) -> Judge | None:
     try:
-        return Judge.for_model(model)
+        judge = Judge.for_model(model)
+        drafting.check_reads(judge.config.features)
+        return judge
     except ValueError:
         if options.judge_threshold:
             raise
-        console.print("No judge is bundled for this model, so decoding is lossless. Give one with --judge.")
+        console.print("No judge is bundled for this model and drafter, so decoding is lossless. Give one with --judge.")
         return None
 
 

@@ -10,7 +10,7 @@ from ..features import FEATURES
 from ..tasks import BUILT_IN
 from ..training.arguments import JudgeTrainingArguments
 from .generate import DEMO_PROMPT
-from .models import DEMO_DRAFT, DEMO_TARGET
+from .models import DEMO_DRAFT, DEMO_TARGET, HEADS
 
 # Named, so that decoding never imports what training needs.
 COMMANDS = {
@@ -24,6 +24,7 @@ COMMANDS = {
     "push": "train:push",
     "convert": "convert:convert",
 }
+DEVICE_MAP_HELP = "for a target that needs several GPUs or offloading, such as auto"
 DATA_HELP = "Hub datasets, or .jsonl, .json, .csv, .tsv, .parquet or .txt files"
 
 
@@ -69,11 +70,17 @@ def _add_models(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--assistant-model", "--draft", help=f"its draft (default for the default target: {DEMO_DRAFT})"
     )
+    command.add_argument("--draft-kind", choices=[*HEADS, "dflash"], help="if the draft is no language model")
+    command.add_argument("--prompt-lookup-num-tokens", type=positive_integer, help="copy so many from the text")
+    command.add_argument("--assistant-early-exit", type=positive_integer, help="draft with so many of its own layers")
+    command.add_argument("--use-mtp", action="store_true", help="draft with its multi-token-prediction layers")
+    command.add_argument("--device-map", help=DEVICE_MAP_HELP)
 
 
 def _add_decoding(commands: Any) -> None:
     demo = commands.add_parser("demo", help="answer a maths question with SmolLM2 and its bundled judge")
     demo.set_defaults(prompt=DEMO_PROMPT, model=DEMO_TARGET, assistant_model=DEMO_DRAFT, judge=None)
+    demo.set_defaults(draft_kind=None, device_map=None)
 
     generate = commands.add_parser("generate", help="the same for your own prompt and models")
     generate.add_argument("prompt")
@@ -89,7 +96,6 @@ def _add_decoding(commands: Any) -> None:
 
 
 def _add_sources(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--device-map", help="for a target that needs several GPUs, such as auto")
     each = "; once, or once for each dataset"
     command.add_argument("--task", action="append", help=f"{', '.join(BUILT_IN)}, or module:function{each}")
     command.add_argument("--subset", action="append", help=f"a Hub dataset's configuration{each}")
@@ -112,6 +118,8 @@ def _add_run(command: argparse.ArgumentParser) -> None:
 def _add_check(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", metavar="TARGET", help="a Hub id or a folder")
     command.add_argument("assistant_model", metavar="DRAFT")
+    command.add_argument("--device-map", help=DEVICE_MAP_HELP)
+    command.set_defaults(draft_kind=None)
     command.add_argument("--data", nargs="+", help=f"{DATA_HELP} (default: mixed prompts of ours)")
     _add_sources(command)
     command.add_argument("--prompts", type=positive_integer, default=8, help="to sample (default: %(default)s)")
@@ -172,9 +180,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = build_parser()
     options = parser.parse_args(argv)
     if options.command != "convert" and getattr(options, "assistant_model", "") is None:
-        if options.model != DEMO_TARGET:
-            parser.error("--model needs --assistant-model, a small model with the same tokenizer")
-        options.assistant_model = DEMO_DRAFT
+        if options.draft_kind:
+            parser.error("--draft-kind needs --assistant-model")
+        if not (options.prompt_lookup_num_tokens or options.assistant_early_exit or options.use_mtp):
+            if options.model != DEMO_TARGET:
+                parser.error("--model needs --assistant-model, a small model with the same tokenizer")
+            options.assistant_model = DEMO_DRAFT
     logging.basicConfig(format="%(message)s")
     logging.getLogger("judge_generate").setLevel(logging.INFO)
     try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..acceptance.rules import Divergence, Margin, Rule, TopK, check_bound
 from ..evaluation.calibration import check_budget
-from ..evaluation.evaluator import FREE_RULES, Evaluator, check_held_out
+from ..evaluation.evaluator import Evaluator, check_held_out
 from ..judge.config import check_threshold
 from ..judge.files import BUNDLED
 from ..judge.head import Judge
@@ -46,7 +46,7 @@ def evaluate(options: Namespace) -> None:
     sources = options.judge or list(filter(None, [_own_judge(options)]))
     found = {source: _judge_or_rule(source, options, needs_bound=True) for source in sources}
     judges = {source: each for source, each in found.items() if isinstance(each, Judge)}
-    rules = [each for each in found.values() if isinstance(each, Rule)] or ([] if options.no_free_rules else FREE_RULES)
+    rules = [each for each in found.values() if isinstance(each, Rule)] or ([] if options.no_free_rules else None)
     if options.thresholds and not judges:
         raise ValueError("--thresholds are for trained judges. Give one with --judge, or leave them out.")
     evaluator, datasets = _evaluator(options, list(judges))

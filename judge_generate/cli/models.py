@@ -4,31 +4,52 @@ from argparse import Namespace
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from ..compat import CausalLM
+from ..drafters.drafting import STOCK_ARGUMENTS, Drafting
+from ..drafters.eagle_head import EagleHead
+from ..drafters.heads import Head
+from ..drafters.medusa import MedusaHead
 from ..drafters.pairs import check_tokenizers, own_tokenizer
 from ..runtime.optimize import optimize
 
 DEMO_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEMO_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HEADS: dict[str, type[Head]] = {"eagle": EagleHead, "medusa": MedusaHead}
 
 
 def load_model(name: str, dtype: str = "auto", device_map: str | None = None) -> CausalLM:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device_map)
-    return model if device_map else model.to("cuda" if torch.cuda.is_available() else "cpu")
+    return model if device_map else model.to(_device())
 
 
-def load_pair(options: Namespace) -> tuple[CausalLM, CausalLM]:
-    """The target and the draft, optimized."""
-    model = optimize(load_model(options.model, device_map=options.device_map))
-    return model, optimize(load_model(options.assistant_model), role="draft")
+def load_drafting(options: Namespace) -> Drafting:
+    name, kind = options.assistant_model, options.draft_kind
+    given = {each: getattr(options, each, None) for each in STOCK_ARGUMENTS}
+    if name is None:
+        return Drafting(**given)
+    if kind == "dflash":
+        return Drafting(AutoModel.from_pretrained(name).to(_device()), **given | {"speculation_type": kind})
+    draft = HEADS[kind].from_pretrained(name).to(_device()) if kind else load_model(name)
+    return Drafting(optimize(draft, role="draft"), **given)
+
+
+def load_pair(options: Namespace) -> tuple[CausalLM, Drafting]:
+    """The target and its drafter, optimized."""
+    drafting = load_drafting(options)
+    return optimize(load_model(options.model, device_map=options.device_map)), drafting
 
 
 def read_pair(options: Namespace) -> tuple[Any, list[Any]]:
-    """The target's tokenizer and both configs. It refuses a draft with other tokens, before any weights load."""
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    if assistant_tokenizer := own_tokenizer(options.assistant_model, local_files_only=False):
-        check_tokenizers(tokenizer, assistant_tokenizer)
-    names = options.model, options.assistant_model
+    """The target's tokenizer and the models' configs. It refuses a draft with other tokens, before any weights load."""
+    tokenizer, names = AutoTokenizer.from_pretrained(options.model), [options.model]
+    if options.assistant_model and not options.draft_kind:
+        names.append(options.assistant_model)
+        if assistant_tokenizer := own_tokenizer(options.assistant_model, local_files_only=False):
+            check_tokenizers(tokenizer, assistant_tokenizer)
     return tokenizer, [AutoConfig.from_pretrained(name).get_text_config(decoder=True) for name in names]
+
+
+def _device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"

@@ -11,6 +11,7 @@ from .. import compat
 from ..acceptance.judged import JudgeRule
 from ..acceptance.rules import Exact, Rule, check_bound
 from ..compat import CausalLM
+from ..drafters.drafting import STOCK_ARGUMENTS, Drafting
 from ..judge.config import check_threshold
 from ..judge.head import Judge
 from ..runtime.support import can_roll_back, cannot_roll_back
@@ -19,6 +20,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 HONOURED = {
     *("inputs", "input_ids", "attention_mask", "num_return_sequences", "num_assistant_tokens", "prefill_chunk_size"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "max_cache_len", *CACHE_NAMES),
+    *STOCK_ARGUMENTS,
     *("return_dict_in_generate", "output_scores", "output_logits", "output_hidden_states"),
     # transformers turns these into stopping criteria,
     *("stopping_criteria", "max_length", "max_new_tokens", "max_time", "stop_strings"),
@@ -93,16 +95,27 @@ def fixed_window(arguments: dict[str, Any]) -> int | None:
     return window
 
 
-def resolve_rule(judge: Any, threshold: float | None, model: CausalLM, assistant_model: CausalLM) -> tuple[Rule, float]:
+def resolve_drafting(assistant_model: Any, config: GenerationConfig) -> Drafting:
+    given = {name: value for name in STOCK_ARGUMENTS if (value := getattr(config, name)) is not None}
+    if not isinstance(assistant_model, Drafting):
+        return Drafting(assistant_model, **given)
+    if given:
+        raise ValueError(f"`{min(given)}` cannot go beside a `Drafting`. Put it inside.")
+    return assistant_model
+
+
+def resolve_rule(judge: Any, threshold: float | None, model: CausalLM, drafting: Drafting) -> tuple[Rule, float]:
     """The rule to ask and its threshold."""
     if isinstance(judge, str | PathLike):
         judge = Judge.from_pretrained(judge)
     check: Callable[[Any, str], float] = check_bound
     if isinstance(judge, Judge):
-        judge.check_models(model, assistant_model)
+        drafting.check_reads(judge.config.features)
+        judge.check_models(model, drafting.identity(model))
         judge, check = JudgeRule(judge), check_threshold
     if not isinstance(judge, Rule):
         raise ValueError(f"`judge` must be a Judge, a Hub id, a folder, or a rule such as Exact(). Got {judge!r:.80}.")
+    drafting.check_reads(judge.reads)
     if threshold is None:
         threshold = check(getattr(judge, "threshold", None), f"{type(judge).__name__}.threshold")
     threshold = check(threshold, "judge_threshold")

@@ -12,7 +12,7 @@ from .. import compat
 from ..acceptance.guards import Guards
 from ..acceptance.rules import Rule
 from ..compat import CausalLM
-from ..drafters.model import JudgeCandidateGenerator
+from ..drafters.drafting import Drafting
 from ..runtime.exchange import load_cache, store_cache
 from ..runtime.torch_runner import TorchRunner
 from .columns import Columns
@@ -32,7 +32,7 @@ class JudgedOutput(GenerateDecoderOnlyOutput):
 class Call:
     """Holds what transformers does not hand to a custom loop."""
 
-    assistant_model: CausalLM
+    drafting: Drafting
     rule: Rule | None
     threshold: float
     shadow: bool
@@ -66,7 +66,7 @@ class Call:
         is_plain_greedy = not (logits_processor or config.do_sample or recorded)
         decoder = Decoder(
             model,
-            JudgeCandidateGenerator(self.assistant_model, len(rows)),
+            self.drafting.drafter(model, len(rows), self.window),
             stop_tokens,
             [self.rule] if self.rule else [],
             self.window,

@@ -11,8 +11,8 @@ from .. import compat
 from ..acceptance.guards import Guards, control_tokens
 from ..acceptance.rules import Exact, Rule
 from ..compat import CausalLM
-from ..drafters.pairs import check_pair, own_tokenizer
-from .arguments import callers_cache, checked_config, fixed_window, resolve_rule
+from ..drafters.pairs import own_tokenizer
+from .arguments import callers_cache, checked_config, fixed_window, resolve_drafting, resolve_rule
 from .call import Call
 
 POSITIONAL_NAMES = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
@@ -43,12 +43,13 @@ def generate_through(
     window = fixed_window(arguments)
     config = checked_config(model, arguments)
     has_callers_cache = callers_cache(arguments) is not None
-    check_pair(model, assistant_model, tokenizer, assistant_tokenizer)
+    drafting = resolve_drafting(assistant_model, config)
+    drafting.check(model, tokenizer, assistant_tokenizer)
     if not isinstance(shadow, bool | None):
         raise ValueError(f"`judge_shadow` must be True or False, got {shadow!r:.80}.")
     if shadow and isinstance(judge, Exact):
         raise ValueError("`judge_shadow` records what a judge would keep, and Exact() keeps nothing. Pass a Judge.")
-    resolved, threshold = resolve_rule(judge, threshold, model, assistant_model)
+    resolved, threshold = resolve_rule(judge, threshold, model, drafting)
     rule = resolved if threshold or shadow else None  # a lossless call asks none
     guards = resolve_guards(guards, rule, model, config, tokenizer)
     if config.stop_strings is not None:
@@ -56,7 +57,7 @@ def generate_through(
             raise ValueError("`stop_strings` needs the model's tokenizer. Pass it as `tokenizer=`.")
         criteria = [*(arguments.get("stopping_criteria") or ()), StopStringCriteria(tokenizer, config.stop_strings)]
         arguments |= {"stopping_criteria": StoppingCriteriaList(criteria), "stop_strings": None}
-    call = Call(assistant_model, rule, threshold, bool(shadow), guards, window, streamer, has_callers_cache)
+    call = Call(drafting, rule, threshold, bool(shadow), guards, window, streamer, has_callers_cache)
     return stock_generate(**arguments | {"custom_generate": call.decode})
 
 

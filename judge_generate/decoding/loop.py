@@ -6,18 +6,20 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 import torch
 from torch.nn.functional import cross_entropy
 
+from ..acceptance.draft import Draft
 from ..acceptance.guards import Guards
 from ..acceptance.rules import Rule
 from ..acceptance.verdicts import Allowance, Verdict
-from ..acceptance.verify import Draft, Verifier
+from ..acceptance.verify import Verifier
 from ..compat import CausalLM
-from ..drafters.model import JudgeCandidateGenerator
+from ..drafters.base import Drafter, Order
+from ..drafters.budget import best_window
 from ..runtime.choose import exact_runner
-from ..runtime.runner import Pass, Runner, shared_length
+from ..runtime.runner import Pass, Runner, send, shared_length
 from .pieces import Piece, begin_rounds
 from .processors import Processors
 from .rows import Round, Row
-from .window import choose_window
+from .window import Plan, Planner, outlook, tally
 
 # A job yields to have its row decoded to the end. It may then rewind the row and yield again.
 Job = Iterator[None]
@@ -28,7 +30,7 @@ class Decoder:
 
     Args:
         rules: Each row names the one that decides for it.
-        window: The number of tokens drafted in a round. 0 is plain decoding, and None leaves it to the loop.
+        window: The length of each round's chain. 0 is plain decoding, and None leaves it to the loop.
         as_if_alone: Give each row the rounds, and so the text, of a batch of one. It is greedy.
         keeps_log_probs: Record the target's log-probability of each token.
         processors: Without them, decoding is greedy on the model's own logits.
@@ -38,7 +40,7 @@ class Decoder:
     def __init__(
         self,
         model: CausalLM,
-        drafter: JudgeCandidateGenerator,
+        drafter: Drafter,
         stop_tokens: Collection[int],
         rules: Sequence[Rule] = (),
         window: int | None = None,
@@ -49,23 +51,28 @@ class Decoder:
         processors: Processors | None = None,
         on_tokens: Callable[[], None] = lambda: None,
     ) -> None:
-        self.slots = len(drafter.runner.lengths)
-        self.target = exact_runner(model, self.slots)
+        self.slots = len(drafter.starts)
+        self.target = exact_runner(model, self.slots, drafter.taps)
         self.drafter = drafter
-        drafter.runner.vocab_size = self.target.vocab_size
-        self.runners: tuple[Runner, ...] = (self.target, drafter.runner)
+        drafter.attach(self.target)
         self.stop_tokens = stop_tokens
         self.rules = rules
         self.reads = {name for rule in rules for name in rule.reads}
-        self.window = window
+        self.sampler = processors.draft_probs if processors and processors.sample else None
+        self.planner = Planner(drafter, window, bool(self.sampler))
         self.as_if_alone = as_if_alone
+        self.is_in_pieces = as_if_alone and bool(window) and drafter.goes_on_anywhere
         self.keeps_log_probs = keeps_log_probs
         self.guards = guards or Guards()
-        self.verifier = Verifier(rules, self.guards, stop_tokens)
+        self.verifier = Verifier(rules, self.guards, stop_tokens, asks_blindly=self.target.device.type != "cpu")
         self.processors = processors
         self.on_tokens = on_tokens
         self.rows: list[Row] = []  # by slot
-        self.propose: Callable[[list[Row]], Draft] | None = None  # set by a caller that has better drafts of its own
+
+    @property
+    def runners(self) -> list[Runner]:
+        """The target's, and a draft model's if there is one."""
+        return [self.target, *filter(None, [self.drafter.language_model])]
 
     def decode(self, rows: Iterable[Row]) -> None:
         self.run((row, iter([None])) for row in rows)
@@ -94,8 +101,8 @@ class Decoder:
     def rewind(self, row: Row, tokens: list[int]) -> None:
         """Make `row` go on from `tokens`. The caches keep the prefix that is unchanged."""
         shared = shared_length(row.tokens, tokens)
-        for runner in self.runners:
-            runner.truncate(row.slot, shared)
+        self.target.truncate(row.slot, shared)
+        self.drafter.truncate(row.slot, shared)
         row.cut(shared)
         row.tokens += tokens[shared:]
         row.finished = self._has_ended(row)
@@ -104,10 +111,11 @@ class Decoder:
     def _step(self) -> None:
         """One round, or a piece of one, for every row: draft, verify in one pass, and roll back to what stayed."""
         rows, processors = self.rows, self.processors
-        piece = self._draft_piece() if self.as_if_alone else None
-        draft = piece.draft if piece else self._draft_round()
         self.target.hold_all([row.tokens for row in rows], unread=1)
-        roots = draft.tokens.new_tensor([row.tokens[-1:] for row in rows])
+        piece = self._draft_piece() if self.is_in_pieces else None
+        plan = self.planner.plan_each if self.as_if_alone else self.planner.plan
+        draft = piece.draft if piece else self._ask_drafter(plan(rows))
+        roots = send([row.tokens[-1:] for row in rows], draft.tokens.device)
         outputs = self.target.feed(
             torch.cat([roots, draft.tokens], dim=1),
             counts=[1 + count for count in draft.counts],
@@ -127,31 +135,21 @@ class Decoder:
         if self.keeps_log_probs:
             self._record_log_probs(outputs, starts, verdicts)
 
-    def _draft_round(self) -> Draft:
-        if self.propose:
-            return self.propose(self.rows)
-        window = self._window(self.rows)
-        return self._ask_drafter([min(window, row.room) for row in self.rows])
-
     def _draft_piece(self) -> Piece:
-        width = max(1, choose_window(self.rows, self.target.is_compute_bound))
-        left = begin_rounds(self.rows, lambda row: self._window([row]))
-        return Piece(self._ask_drafter([min(each, width + 1) for each in left]), width)
+        width = max(1, best_window([outlook(row).acceptance for row in self.rows], self.planner.prices)[0])
+        left = begin_rounds(self.rows, self.planner.window or 0)
+        return Piece(self._ask_drafter(Plan([min(each, width + 1) for each in left])), width)
 
-    def _window(self, rows: list[Row]) -> int:
-        return choose_window(rows, self.target.is_compute_bound) if self.window is None else self.window
-
-    def _ask_drafter(self, windows: list[int]) -> Draft:
+    def _ask_drafter(self, plan: Plan) -> Draft:
+        sequences, rooms = [row.tokens for row in self.rows], [row.room for row in self.rows]
+        wants = {"logits": bool(self.rules), "states": "draft_state" in self.reads}
         return self.drafter.propose(
-            [row.tokens[row.unknown :] if row.unknown else row.tokens for row in self.rows],
-            windows,
-            states="draft_state" in self.reads,
-            sampler=self.processors.draft_probs if self.processors and self.processors.sample else None,
+            Order(sequences, plan.depths, rooms, 0, plan.budgets, sampler=self.sampler, **wants)
         )
 
     def _allowance(self, row: Row) -> Allowance:
         run_length, cap = self.guards.repeat_length, self.guards.max_judged_tokens
-        before_round = row.tokens[: row.rounds[-1].start] if self.as_if_alone else row.tokens
+        before_round = row.tokens[: row.rounds[-1].start] if self.is_in_pieces else row.tokens
         if not self.rules or (run_length and row.repeats.sees_loop(before_round, row.prompt_length, run_length)):
             return Allowance(0.0, 0)
         tokens = math.inf if cap is None else cap - len(row.would_keep if row.shadow else row.judged)
@@ -172,14 +170,14 @@ class Decoder:
         rows, depth = list(self.rows), 0
         while rows:
             going = {row.slot: verdicts[row.slot] for row in rows}
-            scores = processors(rows, outputs.logits[list(going), depth])
+            scores = processors(rows, outputs.logits[list(going), [each.path[-1] for each in going.values()]])
             self.verifier.extend(going, draft, outputs, allowances, scores, processors.sample)
             for row, verdict in zip(rows, going.values(), strict=True):
                 self._emit(row, verdict, depth)
             self.on_tokens()
             depth += 1
             unfinished = [row for row in rows if not row.finished]
-            rows = [row for row in unfinished if going[row.slot].path[-1] == depth]
+            rows = [row for row in unfinished if len(going[row.slot].path) > depth]
             if processors.in_lockstep and rows != unfinished:
                 break
         return verdicts
@@ -195,11 +193,12 @@ class Decoder:
     def _settle(self, row: Row, start: int, draft: Draft, verdict: Verdict) -> None:
         emitted = max(0, len(row.tokens) - start)
         if emitted:
-            so_far = row.rounds.pop() if self.as_if_alone else Round(start, draft.counts[row.slot], 0)
+            so_far = row.rounds.pop() if self.is_in_pieces else Round(start, draft.counts[row.slot], 0)
             row.rounds.append(so_far._replace(accepted=so_far.accepted + min(emitted, len(verdict.path) - 1)))
+            row.asked += [(so_far.start, ruling) for ruling in verdict.asked]
+            row.tallies.append(tally(draft, row.slot, verdict.path, start))
         self.target.keep_path(row.slot, start - 1, verdict.path[:emitted])
-        # The draft's cache holds a chain, so of a tree only the root is sure to be right.
-        self.drafter.runner.truncate(row.slot, (len(row.tokens) - 1 if draft.parents is None else start) - row.unknown)
+        self.drafter.settle(row.slot, row.tokens, start)
 
     def _record_log_probs(self, outputs: Pass, starts: list[int], verdicts: list[Verdict]) -> None:
         places = [
@@ -216,14 +215,14 @@ class Decoder:
         row.slot = len(self.rows)
         self.rows.append(row)
         self.target.truncate(row.slot, row.cached)
-        self.drafter.runner.truncate(row.slot, 0)
+        self.drafter.begin(row.slot, row.unknown, row.cached)
 
     def _remove(self, row: Row) -> None:
         """The last row takes over the slot, so that passes stay dense. This one's cache waits behind them."""
         last = self.rows.pop()
         if last is not row:
-            for runner in self.runners:
-                runner.swap(row.slot, last.slot)
+            self.target.swap(row.slot, last.slot)
+            self.drafter.swap(row.slot, last.slot)
             self.rows[row.slot] = last
             row.slot, last.slot = last.slot, row.slot
 

@@ -4,18 +4,18 @@ A large batch pays for every token in a pass, and most of a long window is throw
 first rejection, while the text and the rounds stay those of whole windows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from ..acceptance.draft import Draft
 from ..acceptance.verdicts import Verdict
-from ..acceptance.verify import Draft
 from .rows import Round, Row
 
 
-def begin_rounds(rows: Sequence[Row], window_of: Callable[[Row], int]) -> list[int]:
+def begin_rounds(rows: Sequence[Row], window: int) -> list[int]:
     """Start a round in each row whose last one has ended. Returns how many tokens each has left to draft."""
     for row in rows:
         if not row.rounds or row.rounds[-1].start + row.rounds[-1].accepted < len(row.tokens):
-            row.rounds.append(Round(len(row.tokens), min(window_of(row), row.room), 0))
+            row.rounds.append(Round(len(row.tokens), min(window, row.room), 0))
     return [row.rounds[-1].drafted - row.rounds[-1].accepted for row in rows]
 
 

@@ -16,6 +16,15 @@ class Round(NamedTuple):
     accepted: int
 
 
+class Tally(NamedTuple):
+    """Of the drafter's first choices that one round reached."""
+
+    start: int
+    tried: int
+    missed: int
+    doubt: float  # how many it expected to miss
+
+
 @dataclass(frozen=True)
 class JudgeStats:
     """What happened in one call, summed over its `rows`.
@@ -65,6 +74,8 @@ class Row:
     prompt_length: int = field(init=False)
     slot: int = field(default=0, init=False)
     rounds: list[Round] = field(default_factory=list, init=False)
+    tallies: list[Tally] = field(default_factory=list, init=False)
+    asked: list[tuple[int, Ruling]] = field(default_factory=list, init=False)  # each with its round's start
     judged: set[int] = field(default_factory=set, init=False)  # indices into `tokens`
     rulings: dict[int, Ruling] = field(default_factory=dict, init=False)  # by index into `tokens`
     log_probs: list[float] = field(default_factory=list, init=False)  # of the response's tokens
@@ -81,6 +92,8 @@ class Row:
         del self.log_probs[max(0, length - self.prompt_length) :]
         begun = (each for each in self.rounds if each.start < length)
         self.rounds = [each._replace(accepted=min(each.accepted, length - each.start)) for each in begun]
+        self.tallies = [each for each in self.tallies if each.start < length]
+        self.asked = [(start, ruling) for start, ruling in self.asked if start < length]
         self.rulings = {index: ruling for index, ruling in self.rulings.items() if index < length}
         self.judged = {index for index in self.judged if index < length}
         self.repeats = RepeatWatch()

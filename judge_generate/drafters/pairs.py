@@ -14,8 +14,8 @@ MAX_PADDING = 512  # Qwen2.5's sizes differ by 128 and Gemma 3's by 64; Llama 2'
 def check_pair(model: CausalLM, assistant_model: Any, tokenizer: Any = None, assistant_tokenizer: Any = None) -> None:
     if not hasattr(assistant_model, "generate"):
         raise ValueError(
-            "A judge needs a draft to judge. Pass `assistant_model=`, a loaded small model with the target's "
-            f"tokenizer; got {type(assistant_model).__name__}."
+            "`assistant_model` must be a loaded small model with the target's tokenizer, or a head. For DFlash, pass "
+            f'`speculation_type="dflash"` too. Got {type(assistant_model).__name__}.'
         )
     if assistant_tokenizer is not None and tokenizer is None:
         tokenizer = own_tokenizer(model.name_or_path)
@@ -28,11 +28,6 @@ def check_pair(model: CausalLM, assistant_model: Any, tokenizer: Any = None, ass
             f"`assistant_model` has a vocabulary of {draft_size} tokens and the target has {target_size}. Choose a "
             "draft with the target's tokenizer. If it has that, show it with `tokenizer=` and `assistant_tokenizer=`."
         )
-
-
-def check_saved_pair(model: CausalLM, assistant_model: Any, tokenizer: Any) -> None:
-    """`check_pair`, with the tokenizer that was saved with the draft."""
-    check_pair(model, assistant_model, tokenizer, own_tokenizer(getattr(assistant_model, "name_or_path", "")))
 
 
 def check_tokenizers(tokenizer: Any, assistant_tokenizer: Any) -> None:

@@ -96,16 +96,20 @@ class Comparison:
         """
 
         def parting(setting: Setting) -> int:
-            keeps = {index: each.risk(rule_of[setting]) < setting.threshold for index, each in row.rulings.items()}
-            return min((index for index in keeps if keeps[index] != (index in row.judged)), default=len(row.tokens))
+            """The start of the first round that would go otherwise."""
+            for start, each in row.asked:
+                if (each.risk(rule_of[setting]) < setting.threshold) != (each.risk(row.rule) < row.threshold):
+                    return start
+            return len(row.tokens)
 
         pending, outcome = list(rule_of), None
         while pending:
             setting = max(pending, key=parting)  # at first all tie, and lossless is ahead
             pending.remove(setting)
+            shared = parting(setting)
             row.rule, row.threshold = rule_of[setting], setting.threshold
-            if outcome is None or parting(setting) < len(row.tokens):
-                decoder.rewind(row, row.tokens[: parting(setting)])
+            if outcome is None or shared < len(row.tokens):
+                decoder.rewind(row, row.tokens[:shared])
                 yield
                 lossless = self.store.get(prompt, LOSSLESS)
                 outcome = _outcome(example, row, lossless.response if lossless and lossless.response else row.response)

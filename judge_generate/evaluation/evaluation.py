@@ -60,7 +60,8 @@ def evaluate(
         rows = {name: {**rows[name], "speed": speed_figures(timings[name], baselines)} for name in timings}
     comparison.store.processes.wait()
 
-    target, draft = (ModelIdentity.of(each).for_sharing(None).name for each in (timer.model, timer.assistant_model))
+    models = ModelIdentity.of(timer.model), timer.drafting.identity(timer.model)
+    target, draft = (each.for_sharing(None).name for each in models)
     return Report(
         target=target,
         draft=draft,
@@ -80,14 +81,15 @@ def _time(
     identity = digest_of(timed, [(each.name, each.setting.key) for each in contenders], timer.machine, platform.node())
     log = TimingLog(comparison.store.folder / "timings" / f"{identity}.json")
     tokens = [comparison.examples[comparison.prompts[each]].prompt for each in timed]
-    if log.best_window is None:
+    has_own_shape = timer.drafting.tree or timer.drafting.kind == "lookup"
+    if log.best_window is None and not has_own_shape:
         outcomes = [each for each, _ in comparison.pairs(list(comparison.prompts), LOSSLESS)]
         accepted, rejected = sum(each.accepted for each in outcomes), sum(each.mismatches for each in outcomes)
-        costs = Costs.measure(timer.model, timer.assistant_model, tokens[0])
+        costs = Costs.measure(timer.model, timer.drafting, tokens[0])
         log.best_window = costs.best_window(accepted / max(1, accepted + rejected))
 
     settings = {PLAIN_NAME: {}, LOSSLESS_NAME: timer.speculating(Exact())}
-    if log.best_window != timer.window:
+    if log.best_window not in (None, timer.window):
         settings[f"{LOSSLESS_NAME}, window {log.best_window}"] = timer.speculating(Exact(), window=log.best_window)
     settings |= {each.name: timer.speculating(each.judge, each.setting.threshold) for each in contenders}
     return timer.time(tokens, settings, log, comparison.disable_tqdm)

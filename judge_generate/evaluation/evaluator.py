@@ -13,8 +13,7 @@ from ..compat import CausalLM
 from ..decoding.arguments import checked_config, fixed_window, resolve_rule
 from ..decoding.generate import resolve_guards
 from ..decoding.loop import Decoder
-from ..drafters.model import JudgeCandidateGenerator
-from ..drafters.pairs import check_saved_pair
+from ..drafters.drafting import Drafting
 from ..judge.calibration import Calibration
 from ..judge.head import Judge
 from ..judge.identity import ModelIdentity
@@ -39,6 +38,7 @@ class Evaluator:
     """A dataset is a `datasets.Dataset` or a list of dicts. With a list of tasks, give a list of datasets.
 
     Args:
+        assistant_model: A draft model, a head or a `Drafting`.
         output_dir: Holds each prompt's outcome, from which every call resumes, and the reports.
         batch_size: Prompts decoded side by side. It changes no text, and timing is always of one request.
         num_assistant_tokens: The window that you will pass to `generate`, if any.
@@ -46,7 +46,7 @@ class Evaluator:
     """
 
     model: CausalLM
-    assistant_model: CausalLM
+    assistant_model: Any
     processing_class: Any
     task: TaskLike | Sequence[TaskLike | None] | None = None
     _: KW_ONLY
@@ -64,9 +64,9 @@ class Evaluator:
                 raise ValueError(f"`{name}` must be a positive integer, got {value!r}.")
         fixed_window({"num_assistant_tokens": self.num_assistant_tokens})
         self.tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
-        check_saved_pair(self.model, self.assistant_model, self.tokenizer)
+        self.drafting = Drafting.of(self.assistant_model).eval()
+        self.drafting.check_saved(self.model.eval(), self.tokenizer)
         checked_config(self.model, {"do_sample": False})
-        self.models = {"target": self.model.eval(), "draft": self.assistant_model.eval()}
 
     def calibrate(
         self,
@@ -98,7 +98,7 @@ class Evaluator:
         dataset: Data,
         judges: Any = (),
         *,
-        rules: Iterable[Rule] = FREE_RULES,
+        rules: Iterable[Rule] | None = None,
         thresholds: Iterable[float] | Mapping[str, Iterable[float]] | None = None,
         timed_prompts: int = 10,
         name: str | None = None,
@@ -110,6 +110,8 @@ class Evaluator:
         """
         if type(timed_prompts) is not int or timed_prompts < 0:
             raise ValueError(f"`timed_prompts` must be an integer of at least 0, got {timed_prompts!r}.")
+        if rules is None:
+            rules = [each for each in FREE_RULES if self.drafting.gives.issuperset(each.reads)]
         named, contenders = _named(judges), []
         if not isinstance(thresholds, Mapping):
             shared = list(thresholds) if isinstance(thresholds, Iterable) else thresholds
@@ -126,7 +128,7 @@ class Evaluator:
 
         comparison = self.comparison(dataset)
         conditions = self._conditions(comparison, name)
-        timer = Timer(self.model, self.assistant_model, self.tokenizer, self.max_new_tokens, self.num_assistant_tokens)
+        timer = Timer(self.model, self.drafting, self.tokenizer, self.max_new_tokens, self.num_assistant_tokens)
         report = evaluate(comparison, contenders, timer, timed_prompts, conditions)
         for each in contenders:
             if isinstance(each.judge, Judge):
@@ -140,20 +142,20 @@ class Evaluator:
 
     def comparison(self, dataset: Data) -> Comparison:
         examples = Examples(*pair_up(self.task, dataset, self.allow_unsandboxed_code), self.tokenizer)
-        check_fit(examples, self.model, self.assistant_model, self.max_new_tokens)
+        check_fit(examples, self.model, self.drafting, self.max_new_tokens)
         check_held_out(examples, self.trained_on)
         conditions = {
             "max_new_tokens": self.max_new_tokens,
-            "window": self.num_assistant_tokens or f"default on {self.model.device.type}",
+            "window": self.num_assistant_tokens or self.decoder(()).planner.policy,
             "stop_tokens": sorted(compat.stop_token_ids(self.model.generation_config)),
-            "arithmetic": {role: arithmetic(model) for role, model in self.models.items()},
+            "arithmetic": {"target": arithmetic(self.model), "draft": self.drafting.arithmetic},
         }
         store = OutcomeStore(Path(self.output_dir, "outcomes", digest_of(conditions)[:8]))
-        store.claim({role: ModelIdentity.of(model) for role, model in self.models.items()}, conditions)
+        store.claim({"target": ModelIdentity.of(self.model), "draft": self.drafting.identity(self.model)}, conditions)
         return Comparison(examples, store, self.decoder, self.max_new_tokens, self.disable_tqdm)
 
     def setting(self, judge: Any, threshold: float | None = None) -> Setting:
-        return Setting.of(*resolve_rule(judge, threshold, self.model, self.assistant_model))
+        return Setting.of(*resolve_rule(judge, threshold, self.model, self.drafting))
 
     def _settings(self, judge: Any, thresholds: Iterable[float]) -> list[Setting]:
         listed = list(dict.fromkeys(thresholds)) if isinstance(thresholds, Iterable) else []
@@ -171,7 +173,7 @@ class Evaluator:
         model, config = self.model, self.model.generation_config
         return Decoder(
             model,
-            JudgeCandidateGenerator(self.assistant_model, self.batch_size),
+            self.drafting.drafter(model, self.batch_size, self.num_assistant_tokens),
             compat.stop_token_ids(config),
             rules,
             self.num_assistant_tokens,

@@ -12,10 +12,9 @@ from .. import compat
 from ..compat import CausalLM
 from ..decoding.loop import Decoder, Job
 from ..decoding.rows import Row
-from ..drafters.model import JudgeCandidateGenerator
-from ..runtime.support import is_compute_bound
+from ..drafters.drafting import Drafting
 from ..tables import markdown_table, with_interval
-from .costs import Costs, replay_rounds
+from .costs import Costs, count_rounds
 from .intervals import bootstrap
 from .speed import time_request
 
@@ -34,7 +33,6 @@ class Forecast:
     agreement: float
     plain_step: float
     costs: Costs
-    lossless: float  # with the default window
     lossless_interval: tuple[float, float]
     best_window: int
     best_lossless: float
@@ -61,9 +59,9 @@ class Forecast:
         def over_lossless(gain: float) -> list[str]:
             return [f"{gain:.2f}x", f"{gain / self.best_lossless:.2f}x"]
 
+        lossless = with_interval(self.best_lossless, self.lossless_interval, "{:.2f}x".format)
         gains = [
-            ["Lossless, default window", with_interval(self.lossless, self.lossless_interval, "{:.2f}x".format), ""],
-            [f"Lossless, window {self.best_window} (the best)", *over_lossless(self.best_lossless)],
+            [f"Lossless, window {self.best_window} (the best)", lossless, ""],
             ["A judge that keeps a quarter of the mismatches", *over_lossless(self.modest_judge)],
             ["The ceiling: a judge that keeps them all", *over_lossless(self.ceiling)],
         ]
@@ -91,21 +89,20 @@ def forecast(
     misses = [sorted(index - row.prompt_length for index in row.rulings) for row in rows]
 
     typical = sorted(prompts, key=len)[len(prompts) // 2]
-    costs = Costs.measure(model, assistant_model, typical)
+    costs = Costs.measure(model, Drafting(assistant_model), typical)
     plain_prefill, plain_step = _time_plain(model, typical, min(PLAIN_STEPS, max_new_tokens))
     sizes = np.array([len(prompt) / len(typical) for prompt in prompts])
     plain = plain_prefill * sizes + plain_step * np.array(lengths)
-    on_cpu = is_compute_bound(model)
 
-    def seconds(window: int | None, rejected: Callable[[list[int]], Collection[int]] = set) -> np.ndarray:
-        replays = (replay_rounds(n, rejected(each), window, on_cpu) for n, each in zip(lengths, misses, strict=True))
-        slowest = max(costs.rounds.values())
-        return costs.prefill * sizes + [sum(costs.rounds.get(r.drafted, slowest) for r in each) for each in replays]
+    def seconds(window: int, rejected: Callable[[list[int]], Collection[int]] = set) -> np.ndarray:
+        rounds = [count_rounds(n, rejected(each), window) for n, each in zip(lengths, misses, strict=True)]
+        return costs.prefill * sizes + costs.rounds[window] * np.array(rounds)
 
     def best(rejected: Callable[[list[int]], Collection[int]]) -> tuple[float, int]:
         return max((float(plain.sum() / seconds(each, rejected).sum()), each) for each in costs.rounds if each)
 
-    default, (best_lossless, best_window) = seconds(None), best(set)
+    best_lossless, best_window = best(set)
+    lossless = seconds(best_window)
     labels, tokens = sum(map(len, misses)), sum(lengths)
     continued = sum(length - position for length, each in zip(lengths, misses, strict=True) for position in each)
     # SelfJudge reads each response again with a suffix for each label. AutoJudge finishes it for each.
@@ -117,8 +114,7 @@ def forecast(
         agreement=1 - labels / tokens,
         plain_step=plain_step,
         costs=costs,
-        lossless=float(plain.sum() / default.sum()),
-        lossless_interval=bootstrap(lambda draw: plain[draw].sum() / default[draw].sum(), len(prompts)),
+        lossless_interval=bootstrap(lambda draw: plain[draw].sum() / lossless[draw].sum(), len(prompts)),
         best_window=best_window,
         best_lossless=best_lossless,
         modest_judge=best(lambda each: set(each) - set(each[SHARE_KEPT // 2 :: SHARE_KEPT]))[0],
@@ -134,7 +130,7 @@ def _respond(
         yield
         bar.update()
 
-    drafter = JudgeCandidateGenerator(assistant_model, min(len(prompts), 8))
+    drafter = Drafting(assistant_model).drafter(model, min(len(prompts), 8))
     # With a window as long as the response, the draft guesses at every position.
     stop_tokens = compat.stop_token_ids(model.generation_config)
     decoder = Decoder(model, drafter, stop_tokens, window=max_new_tokens, as_if_alone=True)

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from ..compat import CausalLM
+from ..drafters.drafting import Drafting
 from ..mining.run_folder import progress_bar
 from ..storage import read_versioned, write_versioned
 from .speed import Timing, gain, time_in_turns, tokens_per_second
@@ -23,7 +24,7 @@ FORMAT, FORMAT_VERSION = "judge_generate timings", 1
 @dataclass
 class Timer:
     model: CausalLM
-    assistant_model: CausalLM
+    drafting: Drafting
     tokenizer: Any
     max_new_tokens: int
     window: int | None
@@ -38,7 +39,7 @@ class Timer:
 
     def speculating(self, judge: Any, threshold: float | None = None, window: int | None = None) -> dict[str, Any]:
         """Arguments of `generate`."""
-        shared = {"assistant_model": self.assistant_model, "tokenizer": self.tokenizer}
+        shared = {"assistant_model": self.drafting, "tokenizer": self.tokenizer}
         return {**shared, "judge": judge, "judge_threshold": threshold, "num_assistant_tokens": window or self.window}
 
     def time(

@@ -1,6 +1,5 @@
 """The model card, written from the config so that the two cannot disagree."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from ..tables import code_span, markdown_table, points, with_interval
 from .config import JudgeConfig
 from .files import CARD
 from .identity import HUB_ID
+from .usage import usage
 
 MARKER = "<!-- Written by Judge.save_pretrained. Delete this line to keep your edits. -->"
 METADATA = re.compile(rb"\A---.*?\n---", re.DOTALL)
@@ -20,26 +20,6 @@ SOURCES = {
     "selfjudge": "model-labelled by SelfJudge (arXiv 2510.02329): important ones made the response much less likely",
     "spans": "from responses with their wrong spans marked (arXiv 2501.19309)",
 }
-USAGE = """```python
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from judge_generate import Judge, optimize
-
-device = "cuda" if torch.cuda.is_available() else "cpu"
-tokenizer = AutoTokenizer.from_pretrained({target})
-model = optimize(AutoModelForCausalLM.from_pretrained({target}).to(device))
-draft = optimize(AutoModelForCausalLM.from_pretrained({draft}).to(device), role="draft")
-judge = Judge.from_pretrained({source})
-
-prompt = "What is 17 times 23?"
-if tokenizer.chat_template:
-    chat = [{{"role": "user", "content": prompt}}]
-    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-else:
-    inputs = tokenizer(prompt, return_tensors="pt")
-output = model.generate(**inputs.to(device), assistant_model=draft, judge=judge, max_new_tokens=48)
-print(tokenizer.decode(output[0]))
-```"""
 
 
 def is_edited(path: Path) -> bool:
@@ -58,19 +38,18 @@ def render_card(config: JudgeConfig, source: str) -> str:
     training = config.training
     metadata = ModelCardData(
         library_name="judge_generate",
-        base_model=[each.hub_id for each in (config.target, config.draft) if each.hub_id] or None,
+        base_model=[*dict.fromkeys(each.hub_id for each in (config.target, config.draft) if each.hub_id)] or None,
         datasets=[name for name in training.get("datasets", ()) if "/" in name and HUB_ID.fullmatch(name)] or None,
         tags=["speculative-decoding", "judge-decoding"],
     )
     if metadata.base_model:
         metadata["base_model_relation"] = "adapter"  # left to itself, the Hub takes two base models for a merge
-    names = {"target": config.target.name, "draft": config.draft.name, "source": source}
     sections = [
         f"---\n{metadata.to_yaml()}\n---\n{MARKER}",
         f"# A judge for {code_span(config.target.name)}",
         f"It keeps a token drafted by {code_span(config.draft.name)} that the target would not have chosen when "
         f"P(important) < {config.threshold:.3g}. It reads {', '.join(map(code_span, config.features))}.",
-        USAGE.format(**{role: json.dumps(name, ensure_ascii=False) for role, name in names.items()}),
+        usage(config, source),
         "## Cost in quality",
         *_quality(config),
         *training_section(training),

@@ -14,20 +14,20 @@ CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 BUNDLED = Path(__file__).parent / "bundled"
 
 
-def locate(source: str | PathLike[str], filename: str, subfolder: str | None, **hub_options: Any) -> Path:
+def locate(source: str | PathLike[str], filename: str, subfolder: str | None, what: str, **hub_options: Any) -> Path:
     if Path(source).exists() or not isinstance(source, str):
         if hub_options.get("revision") is not None:
             raise ValueError(f"{source} is a folder, which has no `revision`. Leave that out, or give a Hub id.")
         path = Path(source, subfolder or "", filename)
         if not path.is_file():
-            raise FileNotFoundError(f"{path} is missing. Give the folder that holds a judge's {CONFIG} and {WEIGHTS}.")
+            raise FileNotFoundError(f"{path} is missing. Give the folder that holds a {what}'s {CONFIG} and {WEIGHTS}.")
         return path
     try:
         return Path(hf_hub_download(source, filename, subfolder=subfolder, **hub_options))
     except (EntryNotFoundError, HfHubHTTPError, HFValidationError) as error:
         raise FileNotFoundError(
             f"{source!r} is not a folder, and the Hub gave no {filename} for it. Check the name and the revision, "
-            "and log in if the judge is private. Offline, it must have been loaded before. "
+            f"and log in if the {what} is private. Offline, it must have been loaded before. "
             f"The Hub client said: {error}"
         ) from error
 

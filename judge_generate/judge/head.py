@@ -74,9 +74,10 @@ class Judge(nn.Module):
     def extra_repr(self) -> str:
         return f"target={self.config.target.name!r}, threshold={self.threshold:.3g}, {self.config.standing}"
 
-    def check_models(self, model: CausalLM, assistant_model: CausalLM) -> None:
+    def check_models(self, model: CausalLM, assistant_model: CausalLM | ModelIdentity) -> None:
         self._check_model("target", self.config.target, ModelIdentity.of(model))
-        draft, features = ModelIdentity.of(assistant_model), self.config.features
+        draft = assistant_model if isinstance(assistant_model, ModelIdentity) else ModelIdentity.of(assistant_model)
+        features = self.config.features
         if "draft_state" in features:
             self._check_model("draft", self.config.draft, draft)
         elif set(DRAFT_SIGNALS) & set(features) and not (self.allow_finetune or self.config.draft.is_same_model(draft)):
@@ -156,8 +157,8 @@ class Judge(nn.Module):
     ) -> "Judge":
         """Load from a folder or a Hub id."""
         options = {"revision": revision, "token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
-        config = JudgeConfig.load(locate(source, CONFIG, subfolder, **options))
-        return cls(config, read_weights(locate(source, WEIGHTS, subfolder, **options)), allow_finetune)
+        config = JudgeConfig.load(locate(source, CONFIG, subfolder, "judge", **options))
+        return cls(config, read_weights(locate(source, WEIGHTS, subfolder, "judge", **options)), allow_finetune)
 
     @classmethod
     def for_model(cls, model: CausalLM, task: str | None = None) -> "Judge":

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
 
@@ -31,11 +32,8 @@ class ModelIdentity:
         # Quantisers and optimize() leave embeddings and norms alone.
         norms = [module for module in model.modules() if _is_norm(module)]
         sampled = [model.get_input_embeddings(), *norms[:1], *norms[len(norms) // 2 :][:1], *norms[-1:]]
-        fingerprint = [float(f"{value:.6g}") for module in sampled for value in _sample(module).tolist()]
         sizes = config.hidden_size, config.num_hidden_layers, config.vocab_size
-        # A folder is named in full, so that it cannot be taken for a Hub id.
-        name = os.path.abspath(model.name_or_path) if os.path.isdir(model.name_or_path) else model.name_or_path
-        return cls(name, config.model_type, *sizes, fingerprint)
+        return cls(full_name(model.name_or_path), config.model_type, *sizes, fingerprint_of(map(_weight, sampled)))
 
     @property
     def hub_id(self) -> str | None:
@@ -63,19 +61,25 @@ class ModelIdentity:
         return f"{self.name or 'an unnamed model'} ({self.shape})"
 
 
+def full_name(name_or_path: str) -> str:
+    """A folder is named in full, so that it cannot be taken for a Hub id."""
+    return os.path.abspath(name_or_path) if os.path.isdir(name_or_path) else name_or_path
+
+
+def fingerprint_of(weights: Iterable[Tensor]) -> list[float]:
+    # An odd stride visits many columns of a matrix, not one.
+    samples = (each.detach().flatten()[:: each.numel() // SAMPLES | 1][:SAMPLES] for each in weights)
+    return [float(f"{value:.6g}") for each in samples for value in each.float().tolist()]
+
+
 def _is_norm(module: nn.Module) -> bool:
     return "Norm" in type(module).__name__ and isinstance(getattr(module, "weight", None), Tensor)
 
 
-def _sample(module: nn.Module) -> Tensor:
-    def spread() -> Tensor:
-        weight = module.get_parameter("weight").detach().flatten()
-        # An odd stride visits many columns of a matrix, not one.
-        return weight[:: weight.numel() // SAMPLES | 1][:SAMPLES].float().cpu()
-
+def _weight(module: nn.Module) -> Tensor:
     if not module.get_parameter("weight").is_meta:
-        return spread()
+        return module.get_parameter("weight")
     from accelerate.utils import align_module_device  # only accelerate offloads weights
 
     with align_module_device(module, "cpu"):
-        return spread()
+        return module.get_parameter("weight").detach()

@@ -4,19 +4,14 @@ Walk the mismatches of the target's response from left to right. At each, put in
 finish. If the answer stays, the mismatch is unimportant and the search goes on from the new response.
 """
 
-from collections.abc import Generator, Sequence
-from weakref import WeakKeyDictionary
+from collections.abc import Generator
 
-import torch
-
-from ..acceptance.verify import Draft
 from ..decoding.loop import Decoder
 from ..decoding.rows import Row
-from ..decoding.window import MAX_COPIED, best_window
-from ..drafters.lookup import Guess, Phrasebook
+from ..drafters.recall import Recalling
 from ..tasks.examples import Example
 from .miner import RESPONSE_SHARE, Miner
-from .mismatches import disagreements, read_mismatches
+from .mismatches import read_mismatches
 from .store import Label, LabelStore, Search, Status
 
 SCAN_WIDTH = 12  # tokens that the draft reads at a time in search of the next mismatch, which is rarely further
@@ -37,8 +32,8 @@ class AutoJudgeMiner(Miner):
         super().__init__(decoder, store, max_new_tokens, skip_longer_than)
         self.skip_wrong_answers = skip_wrong_answers
         self.suffix_length = suffix_length
-        self.phrasebooks: WeakKeyDictionary[Row, Phrasebook] = WeakKeyDictionary()
-        decoder.propose = self._copy_from_earlier_responses
+        decoder.drafter = self.recalling = Recalling(decoder.drafter, decoder.planner.prices.verify)
+        decoder.planner.window = 0  # it makes its own plans
 
     def _status(self, example: Example, response: list[int]) -> Status:
         if example.answer(response) is None:
@@ -50,9 +45,8 @@ class AutoJudgeMiner(Miner):
     def _label(self, row: Row, example: Example, search: Search) -> Generator[None, None, None]:
         # Alike is not the same, so responses are held to the first one and cannot drift from it.
         answer = example.answer(search.first_response or search.response)
-        start, phrasebook = len(example.prompt), Phrasebook()
+        start, phrasebook = len(example.prompt), self.recalling.phrasebooks[row.slot]
         phrasebook.add(example.prompt)
-        self.phrasebooks[row] = phrasebook
         text = example.prompt + search.response
         while mismatch := self._next_mismatch(
             row, text, start + (search.labels[-1].position + 1 if search.labels else 0)
@@ -79,19 +73,6 @@ class AutoJudgeMiner(Miner):
     def _next_mismatch(self, row: Row, text: list[int], first: int) -> tuple[int, int] | None:
         self.decoder.rewind(row, text)
         for start in range(first, len(text), SCAN_WIDTH):
-            for mismatch in disagreements(self.decoder.drafter.runner, row.slot, text[: start + SCAN_WIDTH], start):
+            for mismatch in self.recalling.disagreements(row.slot, text[: start + SCAN_WIDTH], start):
                 return mismatch
         return None
-
-    def _copy_from_earlier_responses(self, rows: Sequence[Row]) -> Draft:
-        """After a swap, the target mostly writes what it wrote before."""
-        guesses = [
-            self.phrasebooks[row].guess(row.tokens, min(MAX_COPIED, row.room))
-            if row in self.phrasebooks
-            else Guess([], 0.0)
-            for row in rows
-        ]
-        window = best_window([each.acceptance for each in guesses], self.decoder.target.is_compute_bound, copied=True)
-        counts = [min(window, len(each.tokens)) for each in guesses]
-        padded = [(each.tokens + [0] * window)[: max(counts)] for each in guesses]
-        return Draft(torch.tensor(padded, dtype=torch.long), counts)

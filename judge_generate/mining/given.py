@@ -8,11 +8,12 @@ from typing import Any
 
 from ..decoding.loop import Decoder
 from ..decoding.rows import Row
+from ..runtime.forks import disagreements
 from ..tasks import NO_TASK, Task
 from ..tasks.examples import Example, Examples, Rows, blaming, digest_of, indexable
 from ..tasks.task import Columns, as_list
 from .miner import ExampleList, Miner
-from .mismatches import Reading, disagreements
+from .mismatches import Reading
 from .store import Label, LabelStore, Search
 
 LABEL_COLUMNS = ("prompt_id", "context", "draft_token", "important")

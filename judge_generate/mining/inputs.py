@@ -6,6 +6,7 @@ from typing import Any
 from .. import compat
 from ..compat import CausalLM
 from ..decoding.arguments import check_length
+from ..drafters.drafting import Drafting
 from ..tasks import Task, resolve_task
 from ..tasks.examples import Example, Rows, blaming
 from .given import GivenExample
@@ -34,8 +35,8 @@ def dataset_names(datasets: Sequence[Any]) -> list[str]:
     )
 
 
-def check_fit(examples: ExampleList, model: CausalLM, assistant_model: CausalLM, max_new_tokens: int) -> None:
-    configs = [compat.text_config(each) for each in (model, assistant_model)]
+def check_fit(examples: ExampleList, model: CausalLM, drafting: Drafting, max_new_tokens: int) -> None:
+    configs = [compat.text_config(each) for each in (model, drafting.language_model(model)) if each is not None]
     check_length(model, check_examples(examples, configs, max_new_tokens))
 
 

@@ -1,12 +1,12 @@
 """Finds a response's mismatches, and reads their features and SelfJudge scores against one shared prefix."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ..features import FEATURES, Mismatches
+from ..features import FEATURES, TARGET_FEATURES, Mismatches
 from ..runtime.forks import walk
 from ..runtime.runner import Runner
 
@@ -19,44 +19,39 @@ class Reading(NamedTuple):
     choices: list[int]  # the target's own token at each mismatch
 
 
-def disagreements(runner: Runner, slot: int, text: list[int], start: int) -> Iterator[tuple[int, int]]:
-    """Each position from `start` at which the model would write something else, with what it would write."""
-    steps = [step.logits.argmax() for step in walk(runner, slot, text, start, {})]
-    for position, choice in enumerate(torch.stack(steps).tolist() if steps else [], start):
-        if choice != text[position]:
-            yield position, choice
-
-
 def read_mismatches(
     runners: Sequence[Runner], slot: int, text: list[int], swaps: Mapping[int, int], suffix_length: int = 0
 ) -> Reading:
-    """`swaps` gives the draft's token at rising positions of `text`.
+    """`swaps` gives the draft's token at rising positions of `text`. Without a draft model's runner, only the
+    target's features are read.
 
     The score is that of SelfJudge (arXiv 2510.02329): how much the swap changes the target's log-likelihood of the
     token itself and of the `suffix_length` tokens after it, or of as many as there are.
     """
-    target, draft = runners
+    target, *draft = runners
+    names = FEATURES if draft else TARGET_FEATURES
     start, text = min(swaps), text[: max(swaps) + 1 + suffix_length]
     swapped = {at: [token, *text[at + 1 : at + 1 + suffix_length]] for at, token in swaps.items()}
     # The last token of a suffix is predicted, but never read.
     forks = {at: tokens[:-1] or tokens for at, tokens in swapped.items()}
-    draft_steps = walk(draft, slot, text[: max(swaps) + 1], start, {at: [token] for at, token in swaps.items()})
-    drafted = ((step.logits, step.fork) for step in draft_steps if step.fork)
+    tokens = {at: [token] for at, token in swaps.items()}
+    draft_steps = (step for each in draft for step in walk(each, slot, text[: max(swaps) + 1], start, tokens))
+    drafted = ((step.logits[None], cast(Tensor, step.fork.states)[:1]) for step in draft_steps if step.fork)
 
     features, choices, original, alternative = [], [], [], []
     for at, logits, fork in walk(target, slot, text, start, forks):
         original.append(_log_likelihood(logits[None], text[at : at + 1]))
         if fork is None:
             continue
-        draft_logits, draft_fork = next(drafted)
+        draft_logits, draft_state = next(drafted, (None, None))
         mismatch = Mismatches(
             tokens=torch.tensor([swaps[at]], device=logits.device),
             target_logits=logits[None],
-            draft_logits=draft_logits[None].to(logits.device),
+            draft_logits=None if draft_logits is None else draft_logits.to(logits.device),
             target_state=cast(Tensor, fork.states)[:1],
-            draft_state=cast(Tensor, draft_fork.states)[:1],
+            draft_state=draft_state,
         )
-        features.append({name: mismatch.features([name]) for name in FEATURES})
+        features.append({name: mismatch.features([name]) for name in names})
         choices.append(logits.argmax())
         alternative.append(_log_likelihood(torch.cat([logits[None], fork.logits]), swapped[at]))
 
@@ -65,7 +60,7 @@ def read_mismatches(
         changed - sum(kept[at - start : at - start + len(swapped[at])])
         for at, changed in zip(swaps, torch.stack(alternative).tolist(), strict=True)
     ]
-    joined = {name: torch.cat([each[name] for each in features]).cpu() for name in FEATURES}
+    joined = {name: torch.cat([each[name] for each in features]).cpu() for name in names}
     return Reading(joined, scores, torch.stack(choices).tolist())
 
 

@@ -6,7 +6,7 @@ from ..decoding.loop import Decoder
 from ..decoding.rows import Row
 from ..tasks.examples import Example
 from .miner import Miner
-from .mismatches import Reading, disagreements, read_mismatches
+from .mismatches import Reading, read_mismatches
 from .store import Label, LabelStore, Search
 
 
@@ -21,7 +21,7 @@ class SelfJudgeMiner(Miner):
         yield from ()
         text, start = example.prompt + search.response, len(example.prompt)
         self.decoder.rewind(row, text)
-        swaps = dict(disagreements(self.decoder.drafter.runner, row.slot, text, start))
+        swaps = dict(self.decoder.drafter.disagreements(row.slot, text, start))
         if not swaps:
             return None
         reading = read_mismatches(self.decoder.runners, row.slot, text, swaps, self.suffix_length)

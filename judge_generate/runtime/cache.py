@@ -67,14 +67,19 @@ class SlotLayer(CacheLayerMixin):
         self.slots = slots
         self.buffers: list[Tensor] = []
 
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.buffers = [new.new_zeros(self.slots, new.shape[1], 0, new.shape[3]) for new in (key_states, value_states)]
+    def lazy_initialization(self, *tensors: Tensor) -> None:
+        self.buffers = [new.new_zeros(self.slots, new.shape[1], 0, new.shape[3]) for new in tensors]
         self.is_initialized = True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        keys, values = self.store(key_states, value_states)
+        return keys, values
+
+    def store(self, *tensors: Tensor) -> list[Tensor]:
+        """Each is `[rows, heads, width, size]`."""
         if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        return self._write(0, key_states), self._write(1, value_states)
+            self.lazy_initialization(*tensors)
+        return [self._write(index, new) for index, new in enumerate(tensors)]
 
     def _write(self, index: int, new: Tensor) -> Tensor:
         plan = self.plan
@@ -103,6 +108,7 @@ class SlotCache(Cache):
     def __init__(self, has_attention: Sequence[bool], slots: int) -> None:
         self.plan = WritePlan(slice(0, slots))
         self.slot_layers = {index: SlotLayer(self.plan, slots) for index, has in enumerate(has_attention) if has}
+        self.tapped = SlotLayer(self.plan, slots)  # hidden states that a drafter reads, rolled back with the rest
         super().__init__(layers=[self.slot_layers.get(index, DummyLayer()) for index in range(len(has_attention))])
 
     def aim(self, slots: slice, longest: int, columns: Tensor | None = None) -> None:

@@ -1,5 +1,7 @@
 """Picks the fastest runner that `optimize` has prepared for a model."""
 
+from collections.abc import Sequence
+
 from ..compat import CausalLM
 from .cuda_runner import CAPTURES_ATTRIBUTE, CudaGraphRunner, can_capture
 from .onnx_runner import ONNX_ATTRIBUTE, OnnxRunner
@@ -9,12 +11,14 @@ from .support import is_recurrent
 from .torch_runner import TorchRunner
 
 
-def exact_runner(model: CausalLM, slots: int) -> TorchRunner:
+def exact_runner(model: CausalLM, slots: int, taps: Sequence[int] = ()) -> TorchRunner:
     """One that computes what the model does, as a target's must."""
     if is_recurrent(model):
-        return RecurrentRunner(model, slots)
+        return RecurrentRunner(model, slots, taps)
     pool = getattr(model, CAPTURES_ATTRIBUTE, None)
-    return CudaGraphRunner(model, slots, pool) if pool and can_capture(model) else TorchRunner(model, slots)
+    if pool and can_capture(model):
+        return CudaGraphRunner(model, slots, taps, pool)
+    return TorchRunner(model, slots, taps)
 
 
 def draft_runner(model: CausalLM, slots: int) -> Runner:

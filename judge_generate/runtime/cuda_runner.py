@@ -1,5 +1,6 @@
 """Replays short passes as CUDA graphs. Launching their kernels one by one takes longer than running them."""
 
+import math
 import threading
 import weakref
 from collections import deque
@@ -14,13 +15,13 @@ from torch import Tensor
 from .. import compat
 from ..compat import CausalLM
 from .cache import SlotCache
-from .masks import Parents, chain_ancestry
+from .masks import Parents, ancestry, chain, chain_ancestry
 from .runner import Pass
 from .support import takes_trees
 from .torch_runner import TorchRunner
 
 CAPTURES_ATTRIBUTE = "judge_generate_captures"
-MAX_WIDTH = 16
+MAX_WIDTH, EXACT_WIDTHS = 72, 8  # wider passes are padded to a multiple of that, so that they share graphs
 MIN_COLUMNS = 512  # attention spans the next power of two, so that one graph serves many lengths
 
 _capturing = threading.Lock()  # torch captures one graph at a time
@@ -53,7 +54,7 @@ class Workspace:
     signature: list[Any]
     cache: SlotCache
     captures: dict[tuple[int, ...], Capture] = field(default_factory=dict)
-    capacity: int = 0
+    capacities: list[int] = field(default_factory=list)
     memory: Any = None
 
 
@@ -74,9 +75,9 @@ class CapturePool:
 
 
 class CudaGraphRunner(TorchRunner):
-    def __init__(self, model: CausalLM, slots: int, pool: CapturePool) -> None:
-        super().__init__(model, slots)
-        self.workspace = pool.take(Workspace([slots, *_signature(model)], self.cache))
+    def __init__(self, model: CausalLM, slots: int, taps: Sequence[int], pool: CapturePool) -> None:
+        super().__init__(model, slots, taps)
+        self.workspace = pool.take(Workspace([slots, self.taps, *_signature(model)], self.cache))
         self.cache = self.workspace.cache
         for buffer in self.buffers():
             buffer.zero_()  # an earlier call's overflow must not reach this one
@@ -88,8 +89,14 @@ class CudaGraphRunner(TorchRunner):
     def _forward(
         self, tokens: Tensor, first_slot: int, counts: Sequence[int], parents: Parents | None, keep: int, states: bool
     ) -> Pass:
-        real_rows, width = tokens.shape
-        if parents is not None or first_slot or width > MAX_WIDTH:
+        real_rows, real_width = tokens.shape
+        if first_slot or real_width > MAX_WIDTH or (parents and len(parents[0]) > real_width):
+            return super()._forward(tokens, first_slot, counts, parents, keep, states)
+        width = real_width if real_width < EXACT_WIDTHS else math.ceil(real_width / EXACT_WIDTHS) * EXACT_WIDTHS
+        wanted = slice(0, real_rows), slice(0, keep)
+        if keep == real_width:
+            keep = width
+        elif width > real_width:
             return super()._forward(tokens, first_slot, counts, parents, keep, states)
         # Rows end one by one, and a graph for each count would cost more than it saves. The slots that ride along are
         # written only past their lengths.
@@ -97,13 +104,16 @@ class CudaGraphRunner(TorchRunner):
         rows = len(lengths)
         columns = max(MIN_COLUMNS, _next_power_of_two(max(lengths) + width))
         self._forget_if_buffers_moved()
-        shape = (rows, width, columns, keep, states)
+        shape = (rows, width, columns, keep, states, parents is None)
         capture = self.workspace.captures.get(shape)
         is_first_of_shape = capture is None
         if capture is None:
-            sees = chain_ancestry(rows, width, self.device)
+            sees = chain_ancestry(rows, width, self.device).clone()
             capture = Capture(tokens.new_zeros(rows, width), tokens.new_empty(2, rows), sees)
-        capture.tokens[:real_rows] = tokens
+        capture.tokens[:real_rows, :real_width] = tokens
+        if parents is not None:
+            padded = [[*tree, *chain(width)[real_width:]] for tree in parents]
+            capture.sees[:real_rows].copy_(ancestry(padded), non_blocking=True)
         capture.sizes.copy_(torch.tensor([lengths, [*counts, *[0] * (rows - real_rows)]]), non_blocking=True)
         arguments = (capture.tokens, capture.sizes, capture.sees, slice(0, rows), columns, keep, states)
 
@@ -112,7 +122,7 @@ class CudaGraphRunner(TorchRunner):
             result = self._masked_pass(*arguments)
             self._forget_if_buffers_moved()
             self.workspace.captures[shape] = capture
-            return _copy_rows(result, real_rows)
+            return _copy(result, wanted)
         if capture.replay is None:
             graph = torch.cuda.CUDAGraph()
             with _capturing, torch.cuda.device(self.device):
@@ -123,21 +133,21 @@ class CudaGraphRunner(TorchRunner):
         graph, result = capture.replay
         graph.replay()
         # The graphs share their memory, so the next replay overwrites these.
-        return _copy_rows(result, real_rows)
+        return _copy(result, wanted)
 
     def _forget_if_buffers_moved(self) -> None:
-        first = next(iter(self.cache.slot_layers.values())).buffers
-        capacity = first[0].shape[2] if first else 0
-        if capacity != self.workspace.capacity:
-            self.workspace.captures, self.workspace.capacity, self.workspace.memory = {}, capacity, None
+        layers = next(iter(self.cache.slot_layers.values())), self.cache.tapped
+        capacities = [buffer.shape[2] for layer in layers for buffer in layer.buffers]
+        if capacities != self.workspace.capacities:
+            self.workspace.captures, self.workspace.capacities, self.workspace.memory = {}, capacities, None
 
 
 def _next_power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
-def _copy_rows(result: Pass, rows: int) -> Pass:
-    return Pass(result.logits[:rows].clone(), None if result.states is None else result.states[:rows].clone())
+def _copy(result: Pass, part: tuple[slice, slice]) -> Pass:
+    return Pass(result.logits[part].clone(), None if result.states is None else result.states[part].clone())
 
 
 def _signature(model: CausalLM) -> list[Any]:

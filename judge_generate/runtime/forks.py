@@ -45,3 +45,11 @@ def walk(runner: Runner, slot: int, text: list[int], start: int, forks: Mapping[
             fork = None if nodes is None or states is None else Pass(logits[0, nodes], states[0, nodes])
             yield Step(position, logits[0, position - start], fork)
         start = end
+
+
+def disagreements(runner: Runner, slot: int, text: list[int], start: int) -> Iterator[tuple[int, int]]:
+    """Each position from `start` at which the model would write something else, with what it would write."""
+    steps = [step.logits.argmax() for step in walk(runner, slot, text, start, {})]
+    for position, choice in enumerate(torch.stack(steps).tolist() if steps else [], start):
+        if choice != text[position]:
+            yield position, choice

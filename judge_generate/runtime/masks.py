@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,26 +20,28 @@ def chain_ancestry(rows: int, width: int, device: torch.device) -> Tensor:
 
 def ancestry(parents: Parents) -> Tensor:
     """`[rows, nodes, nodes]`: true where the second node is the first, or one of its ancestors."""
-    parent = torch.tensor(parents).clamp(min=0)
-    rows, nodes = parent.shape
-    sees = torch.eye(nodes, dtype=torch.bool).repeat(rows, 1, 1)
-    for node in range(1, nodes):
-        sees[:, node] |= sees[torch.arange(rows), parent[:, node]]
-    return sees
+    sees = np.tile(np.eye(len(parents[0]), dtype=bool), (len(parents), 1, 1))
+    for row, tree in zip(sees, parents, strict=True):
+        for node, parent in enumerate(tree[1:], 1):
+            row[node] |= row[parent]
+    return torch.from_numpy(sees)
 
 
-def layout(cached: Tensor, sees: Tensor, columns: int) -> tuple[Tensor, Tensor]:
-    """Place each row's tree, given as its `ancestry`, after its `cached[row]` tokens.
+def layout(cached: Tensor, sees: Tensor, width: int, columns: int) -> tuple[Tensor, Tensor]:
+    """Place the last `width` nodes of each row's tree, given as its `ancestry`, after its `cached[row]` tokens.
 
-    Returns the nodes' positions, `[rows, nodes]`, and how far back from each node each cache column lies,
-    `[rows, nodes, columns]`, which is -1 where the node must not see the column.
+    Its other nodes are the last of those. Returns the new nodes' positions, `[rows, width]`, and how far back from each
+    every cache column lies, `[rows, width, columns]`, which is -1 where the node must not see the column.
     """
-    positions = cached[:, None] + sees.sum(-1) - 1
+    nodes = sees.shape[1]
+    before_tree = cached[:, None] - (nodes - width)
+    positions = before_tree + sees.sum(-1) - 1
+    new = positions[:, -width:, None]
     column = torch.arange(columns, device=cached.device)
-    distance = (positions[:, :, None] - column).masked_fill(column >= cached[:, None, None], -1)
-    among_nodes = (positions[:, :, None] - positions[:, None]).masked_fill(~sees, -1)
-    node_columns = cached[:, None, None] + column[: sees.shape[1]]
-    return positions, distance.scatter(2, node_columns.expand_as(sees), among_nodes)
+    distance = (new - column).masked_fill(column >= before_tree[:, None], -1)
+    among_nodes = (new - positions[:, None]).masked_fill(~sees[:, -width:], -1)
+    node_columns = (before_tree + column[:nodes])[:, None].expand_as(among_nodes)
+    return new[..., 0], distance.scatter(2, node_columns, among_nodes)
 
 
 def additive_mask(distance: Tensor, sliding_window: int | None, dtype: torch.dtype) -> Tensor:

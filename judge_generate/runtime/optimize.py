@@ -23,8 +23,9 @@ def optimize(model: CausalLM, role: Literal["target", "draft"] = "target") -> Ca
     """
     if role not in ("target", "draft"):
         raise ValueError(f'`role` must be "target" or "draft", got {role!r}.')
-    if not isinstance(model, nn.Module) or not hasattr(model, "generate"):
-        raise ValueError(f"optimize() takes a loaded causal language model, got {type(model).__name__}.")
+    is_head = hasattr(model, "drafter")
+    if not isinstance(model, nn.Module) or not (is_head or hasattr(model, "generate")):
+        raise ValueError(f"optimize() takes a loaded causal language model or a head, got {type(model).__name__}.")
     earlier_role = getattr(model, ROLE_ATTRIBUTE, None)
     if earlier_role == role:
         return model
@@ -33,7 +34,10 @@ def optimize(model: CausalLM, role: Literal["target", "draft"] = "target") -> Ca
 
     model.eval()
     devices = {weight.device for weight in model.parameters()}
-    if len(devices) == 1 and model.device.type == "cuda" and _is_dense(model):
+    if is_head:
+        if devices == {torch.device("cpu")} and fbgemm_is_available():
+            pack_linear_layers(model, may_round=True)
+    elif len(devices) == 1 and model.device.type == "cuda" and _is_dense(model):
         setattr(model, CAPTURES_ATTRIBUTE, CapturePool())
     elif devices == {torch.device("cpu")} and _is_dense(model):
         if role == "draft":

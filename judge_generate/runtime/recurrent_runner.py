@@ -36,8 +36,8 @@ class HybridLayer(LinearAttentionAndFullAttentionLayer):
 class RecurrentRunner(TorchRunner):
     """Keeps snapshots of each row's state, by length. A rollback goes to the nearest, and `hold` reads on from it."""
 
-    def __init__(self, model: CausalLM, slots: int) -> None:
-        super().__init__(model, slots)
+    def __init__(self, model: CausalLM, slots: int, taps: Sequence[int] = ()) -> None:
+        super().__init__(model, slots, taps)
         settings = compat.layer_settings(model)
         self.recurrent_layers = {i: settings[i] for i, kind in enumerate(self.layer_types) if kind in RECURRENT_LAYERS}
         self.snapshots: list[dict[int, Snapshot]] = [{} for _ in range(slots)]

@@ -1,5 +1,7 @@
 """What a model's architecture and placement allow."""
 
+from torch import nn
+
 from .. import compat
 from ..compat import CausalLM
 
@@ -43,3 +45,15 @@ def takes_trees(model: CausalLM) -> bool:
 def is_compute_bound(model: CausalLM) -> bool:
     """Whether a pass soon costs more with each token in it, unlike one that waits for a GPU's memory or a disk."""
     return all(weight.is_cpu for weight in model.parameters())
+
+
+def count_weights(module: nn.Module) -> int:
+    """Packed and quantised layers hold theirs in other forms."""
+
+    def held(each: nn.Module) -> int:
+        inputs, outputs = (getattr(each, name, None) for name in ("in_features", "out_features"))
+        if isinstance(inputs, int) and isinstance(outputs, int) and not any(True for _ in each.children()):
+            return inputs * outputs
+        return sum(weight.numel() for weight in each.parameters(recurse=False))
+
+    return sum(map(held, module.modules()))

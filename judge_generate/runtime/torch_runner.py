@@ -11,18 +11,20 @@ from .. import compat
 from ..compat import CausalLM
 from .cache import SlotCache
 from .masks import Parents, additive_mask, ancestry, chain_ancestry, layout
-from .runner import Pass, Runner
+from .runner import Pass, Runner, send
 from .support import ATTENTION_LAYERS, can_roll_back, cannot_roll_back, takes_ragged_rows, takes_trees
 
 
 class TorchRunner(Runner):
+    """It keeps the hidden states numbered in `taps`, side by side, for every cached token."""
+
     prefill_chunk = 2048
 
-    def __init__(self, model: CausalLM, slots: int) -> None:
+    def __init__(self, model: CausalLM, slots: int, taps: Sequence[int] = ()) -> None:
         if not can_roll_back(model):
             raise cannot_roll_back(model)
         super().__init__(model, slots)
-        self.model = model
+        self.taps = list(taps)
         self.dtype = model.dtype
         self.layer_types = compat.layer_types(model)
         self.cache = SlotCache([kind in ATTENTION_LAYERS for kind in self.layer_types], slots)
@@ -36,7 +38,12 @@ class TorchRunner(Runner):
         }
 
     def buffers(self) -> list[Tensor]:
-        return [buffer for layer in self.cache.slot_layers.values() for buffer in layer.buffers]
+        return [buffer for layer in (*self.cache.slot_layers.values(), self.cache.tapped) for buffer in layer.buffers]
+
+    @property
+    def tapped(self) -> Tensor:
+        """`[slots, capacity, taps * hidden]`"""
+        return self.cache.tapped.buffers[0][:, 0]
 
     def _forward(
         self, tokens: Tensor, first_slot: int, counts: Sequence[int], parents: Parents | None, keep: int, states: bool
@@ -68,15 +75,17 @@ class TorchRunner(Runner):
     ) -> Pass:
         rows, width = tokens.shape
         lengths = self.lengths[slots]
-        if not self.sliding_windows or (parents is None and self._is_rectangle(slots, counts, width)):
-            self.cache.aim(slots, lengths[0])
+        is_rectangle = parents is None and self._is_rectangle(slots, counts, width)
+        if is_rectangle or not self.sliding_windows:
+            columns = None if is_rectangle else torch.tensor(lengths)[:, None] + torch.arange(width)
+            self.cache.aim(slots, max(lengths), columns)
             if not self.takes_positions:
                 return self._call_model(tokens, keep, states)
             # Left to themselves, some models count from 0 in every pass.
             positions = torch.arange(lengths[0], lengths[0] + width, device=self.device)[None]
             return self._call_model(tokens, keep, states, position_ids=positions)
-        sizes = torch.tensor([lengths, counts], device=self.device)
-        sees = chain_ancestry(rows, width, self.device) if parents is None else ancestry(parents).to(self.device)
+        sizes = send([lengths, counts], self.device)
+        sees = chain_ancestry(rows, width, self.device) if parents is None else send(ancestry(parents), self.device)
         return self._masked_pass(tokens, sizes, sees, slots, max(lengths) + width, keep, states)
 
     def _masked_pass(
@@ -89,7 +98,7 @@ class TorchRunner(Runner):
         cached, counts = sizes
         node = torch.arange(tokens.shape[1], device=self.device)
         self.cache.aim(slots, columns - len(node), cached[:, None] + node)
-        positions, distance = layout(cached, sees, columns)
+        positions, distance = layout(cached, sees, len(node), columns)
         masks = {kind: additive_mask(distance, size, self.dtype) for kind, size in self.sliding_windows.items()}
         return self._call_model(
             tokens,
@@ -103,9 +112,11 @@ class TorchRunner(Runner):
     def _call_model(self, tokens: Tensor, keep: int, states: bool, **inputs: Any) -> Pass:
         if self.trims_logits:
             inputs["logits_to_keep"] = keep
-        output = self.model(
-            input_ids=tokens, cache=self.cache, use_cache=True, output_hidden_states=states, return_dict=True, **inputs
-        )
+        inputs["output_hidden_states"] = [*self.taps, -1] if self.taps else states
+        output = self.model(input_ids=tokens, cache=self.cache, use_cache=True, return_dict=True, **inputs)
+        if self.taps:
+            layers = [output.hidden_states[index].to(self.device) for index in self.taps]
+            self.cache.tapped.store(torch.cat(layers, dim=-1)[:, None])
         # Some models take a cache and ignore it.
         if self.sliding_windows and not next(iter(self.cache.slot_layers.values())).is_initialized:
             raise cannot_roll_back(self.model)

@@ -11,10 +11,10 @@ from .. import compat
 from ..acceptance.guards import control_tokens
 from ..compat import CausalLM
 from ..decoding.loop import Decoder
-from ..drafters.model import JudgeCandidateGenerator
-from ..drafters.pairs import check_saved_pair
+from ..drafters.drafting import Drafting
 from ..evaluation.evaluator import Data, Evaluator
 from ..evaluation.report import Report
+from ..features import DRAFT_FEATURES
 from ..judge.calibration import Calibration
 from ..judge.config import JudgeConfig
 from ..judge.head import Judge
@@ -39,7 +39,7 @@ SELFJUDGE_ARGUMENTS = ("threshold_prompts", "unimportant_share", "score_threshol
 class JudgeTrainer:
     """A dataset is a `datasets.Dataset` or a list of dicts. With a list of tasks, give a list of datasets.
 
-    Bad input is refused here, before any long work.
+    `assistant_model` is a draft model, a head or a `Drafting`. Bad input is refused here, before any long work.
     """
 
     has_scores: ClassVar[bool] = False
@@ -47,7 +47,7 @@ class JudgeTrainer:
     def __init__(
         self,
         model: CausalLM,
-        assistant_model: CausalLM,
+        assistant_model: Any,
         processing_class: Any,
         task: TaskLike | Sequence[TaskLike | None] | None = None,
         *,
@@ -56,23 +56,25 @@ class JudgeTrainer:
         eval_dataset: Data | None = None,
     ) -> None:
         processing_class = getattr(processing_class, "tokenizer", processing_class)  # a processor holds one
-        check_saved_pair(model, assistant_model, processing_class)
+        drafting = self.drafting = Drafting.of(assistant_model).eval()
+        drafting.check_saved(model, processing_class)
+        if drafting.kind != "model" and not DRAFT_FEATURES.isdisjoint(args.features or ()):
+            raise ValueError(f"A judge for {drafting.name} reads only the target. Leave the draft's `features` out.")
         self.model = model.eval()
-        self.assistant_model = assistant_model.eval()
         self.processing_class = processing_class
         self.task = task
         self.args = args
         self.output_dir = Path(args.output_dir)
-        self.models = {"target": ModelIdentity.of(model), "draft": ModelIdentity.of(assistant_model)}
+        self.models = {"target": ModelIdentity.of(model), "draft": drafting.identity(model)}
         self.tasks, datasets = pair_up(task, train_dataset, args.allow_unsandboxed_code)
         self.dataset_names = list(args.dataset_names) or dataset_names(datasets)
         self.train_examples = self.read_examples(self.tasks, datasets, processing_class, args)
-        check_fit(self.train_examples, model, assistant_model, args.max_new_tokens)
+        check_fit(self.train_examples, model, drafting, args.max_new_tokens)
         self.has_spans = isinstance(self.train_examples, MarkedResponses)
         self.eval_dataset = None
         if eval_dataset is not None:
             held_out = Examples(*pair_up(task, eval_dataset, args.allow_unsandboxed_code), processing_class)
-            check_fit(held_out, model, assistant_model, args.max_new_tokens)
+            check_fit(held_out, model, drafting, args.max_new_tokens)
             self.eval_dataset = held_out.datasets
         self.processes = processes()
         self.judge: Judge | None = None
@@ -185,7 +187,7 @@ class JudgeTrainer:
         if self.args.features is not None:
             return [self.args.features]
         # No draft wrote the tokens of marked responses, so its view of them is unlike what it gives in decoding.
-        return TARGET_ONLY_CANDIDATES if self.has_spans else CANDIDATES
+        return TARGET_ONLY_CANDIDATES if self.has_spans or self.drafting.kind != "model" else CANDIDATES
 
     def _fit_judge(self) -> Judge:
         labels = gather_labels(self._store(), self.train_examples, self._decided)
@@ -195,6 +197,7 @@ class JudgeTrainer:
             **self._mining_settings(),
             "task": " + ".join(dict.fromkeys(task.name for task in self.tasks)),
             "datasets": self.dataset_names,
+            "drafting": self.drafting.options,
             "statuses": self.statuses(),
             "prompts": len(set(labels.prompt_ids)),
             "labels": len(labels.important),
@@ -224,7 +227,8 @@ class JudgeTrainer:
     def _open_store(self, name: str = "labels", settings: dict[str, Any] | None = None) -> LabelStore:
         store = self._store(name)
         stop_tokens = sorted(compat.stop_token_ids(self.model.generation_config))
-        store.claim(self.models, {**(settings or self._mining_settings()), "stop_tokens": stop_tokens})
+        lookup = self.drafting.options if self.drafting.kind == "lookup" else {}  # no model tells these apart
+        store.claim(self.models, {**(settings or self._mining_settings()), **lookup, "stop_tokens": stop_tokens})
         return store
 
     def _searches(self) -> Iterator[Search]:
@@ -248,7 +252,7 @@ class JudgeTrainer:
         shared = ("output_dir", "max_new_tokens", "batch_size", "allow_unsandboxed_code", "disable_tqdm")
         evaluator = Evaluator(
             self.model,
-            self.assistant_model,
+            self.drafting,
             self.processing_class,
             self.task,
             num_assistant_tokens=window,
@@ -258,5 +262,5 @@ class JudgeTrainer:
         return evaluator, self.judge, dataset
 
     def _decoder(self, slots: int | None = None) -> Decoder:
-        drafter = JudgeCandidateGenerator(self.assistant_model, slots or self.args.batch_size)
+        drafter = self.drafting.drafter(self.model, slots or self.args.batch_size)
         return Decoder(self.model, drafter, compat.stop_token_ids(self.model.generation_config))

@@ -8,7 +8,7 @@ import numpy as np
 from judge_generate import Rule
 from judge_generate.acceptance.judged import JudgeRule
 from judge_generate.evaluation.calibration import thresholds_keeping
-from judge_generate.evaluation.costs import replay_rounds
+from judge_generate.evaluation.costs import count_rounds
 from judge_generate.evaluation.summary import summarise
 
 from .bench import WINDOW
@@ -48,7 +48,7 @@ def matching_budget(outcomes, threshold, pace):
             asked = [(position, risk) for position, risk in each.risks if risk is not None and risk < threshold]
             sums = accumulate(risk for _, risk in asked)
             kept = {position for (position, _), spent in zip(asked, sums, strict=True) if spent <= budget}
-            rounds += len(replay_rounds(each.tokens, {position for position, _ in each.risks} - kept, WINDOW, True))
+            rounds += count_rounds(each.tokens, {position for position, _ in each.risks} - kept, WINDOW)
         return sum(each.tokens for each in outcomes) / rounds
 
     budgets = np.arange(0.1, 50, 0.1).round(1).tolist()

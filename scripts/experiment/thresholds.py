@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from judge_generate import Divergence, Margin, TopK
 from judge_generate.evaluation.calibration import PILOT_PROMPTS, SHARES_KEPT, thresholds_keeping
-from judge_generate.evaluation.costs import replay_rounds
+from judge_generate.evaluation.costs import count_rounds
 from judge_generate.evaluation.summary import summarise
 
 from . import judges
@@ -31,7 +31,7 @@ def replayed_pace(outcomes, threshold):
     rounds = 0
     for each in outcomes:
         rejected = {position for position, risk in each.risks if risk is None or risk >= threshold}
-        rounds += len(replay_rounds(each.tokens, rejected, WINDOW, True))
+        rounds += count_rounds(each.tokens, rejected, WINDOW)
     return sum(each.tokens for each in outcomes) / rounds
 
 
