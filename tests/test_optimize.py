@@ -1,5 +1,6 @@
 import copy
 import os
+from itertools import count
 
 import pytest
 import torch
@@ -7,14 +8,17 @@ from tiny import greedy, judged, random_prompt, tiny_model, tiny_pair, uncached
 from transformers import AutoModelForCausalLM
 
 from judge_generate import Exact, optimize
-from judge_generate.runtime import export
+from judge_generate.runtime import export, kernels, machine
 from judge_generate.runtime.cache import PreallocatedLayer
 from judge_generate.runtime.choose import draft_runner
-from judge_generate.runtime.kernels import PackedLinear, fbgemm_is_available
+from judge_generate.runtime.masks import ancestry
 from judge_generate.runtime.onnx_runner import OnnxRunner
+from judge_generate.runtime.packing import PackedLinear
+from judge_generate.runtime.prefix import PREFIX_ATTRIBUTE
+from judge_generate.runtime.torch_runner import TorchRunner
 
 PROMPT = random_prompt(5)
-needs_fbgemm = pytest.mark.skipif(not fbgemm_is_available(), reason="needs FBGEMM")
+needs_fbgemm = pytest.mark.skipif(not kernels.Fbgemm().takes(torch.zeros(1, 1), True), reason="needs FBGEMM")
 
 
 def packed_layers(model):
@@ -57,17 +61,38 @@ def test_a_mixture_of_experts_keeps_its_dtype():
 
 
 def test_without_fbgemm_the_stock_layers_stay(monkeypatch):
-    monkeypatch.setattr("judge_generate.runtime.optimize.fbgemm_is_available", lambda: False)
+    monkeypatch.setattr(kernels.Fbgemm, "takes", lambda *_: False)
     model = optimize(tiny_model().bfloat16())
     assert (packed_layers(model), model.dtype) == ([], torch.bfloat16)
 
 
+@pytest.fixture
+def winner(request, monkeypatch, tmp_path):
+    """Has the contest go to the contender with this number, the stock kernel being the first."""
+    calls = count()
+    monkeypatch.setattr(machine, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(machine, "_known", {})
+    monkeypatch.setattr(machine, "cached_assets_path", lambda *names: tmp_path)
+    monkeypatch.setattr(machine, "fastest_of", lambda work: work() and 1 + (next(calls) // 3 != request.param))
+    return request.param
+
+
+@pytest.mark.parametrize("winner", [0], indirect=True)
+def test_where_the_stock_kernel_wins_it_stays(winner):
+    model = optimize(tiny_model().bfloat16())
+    assert (packed_layers(model), model.dtype) == ([], torch.bfloat16)
+
+
+@needs_fbgemm
 @pytest.mark.parametrize("architecture", ["qwen2", "gpt2"])
-def test_an_optimized_model_still_saves_copies_casts_and_loads(architecture, tmp_path):
+@pytest.mark.parametrize("winner", [1, 2], indirect=True)
+def test_an_optimized_model_still_saves_copies_casts_and_loads(architecture, winner, tmp_path):
     tiny_model(architecture, tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path / "original")
     exact = AutoModelForCausalLM.from_pretrained(tmp_path / "original", dtype=torch.float32)
-    model = optimize(AutoModelForCausalLM.from_pretrained(tmp_path / "original"))
+    model = optimize(AutoModelForCausalLM.from_pretrained(tmp_path / "original", dtype=torch.float32))
     packed = packed_layers(model)
+    assert model.lm_head.kernel is kernels.KERNELS[winner - 1]
+    assert_same_function(model, exact)
     model.save_pretrained(tmp_path / "optimized")
     assert packed_layers(model) == packed
     assert_same_function(AutoModelForCausalLM.from_pretrained(tmp_path / "optimized"), exact)
@@ -90,6 +115,52 @@ def test_plain_generate_gives_the_same_text_on_the_preallocated_cache(arguments)
         )
     assert torch.equal(outputs[0].sequences, outputs[1].sequences)
     assert all(isinstance(layer, PreallocatedLayer) for layer in outputs[1].cache.layers)
+
+
+@pytest.mark.parametrize("change", ["nothing", "a norm", "an embedding", "a hook"])
+def test_a_shared_system_prompt_is_read_once_unless_the_model_has_changed(change):
+    model, draft = (optimize(each) for each in tiny_pair())
+    system, read = [2, *(max(3, each) for each in random_prompt(0, 30))], []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, out: read.append(ids[0].numel()))
+    for question in ([5], [6, 7]):
+        judged(model, draft, [*system, *question, 9], Exact(), max_new_tokens=1)
+    if change == "a norm":
+        model.model.layers[0].post_attention_layernorm.weight.data *= 1.01
+    elif change == "an embedding":
+        model.get_input_embeddings().weight.data[2] += 1
+    elif change == "a hook":
+        model.model.layers[0].register_forward_hook(lambda module, inputs, output: output + 1)
+    read.clear()
+    call = dict(max_new_tokens=1, output_logits=True)
+    logits = judged(model, draft, [*system, 8, 8], Exact(), **call).logits[0][0]
+    assert (sum(read) == 3) == (change == "nothing")
+    torch.testing.assert_close(logits, uncached(model, [*system, 8, 8])[0][-1], atol=1e-4, rtol=0)
+    assert getattr(copy.deepcopy(model), PREFIX_ATTRIBUTE).last_prompt == []
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_the_pass_that_a_cuda_graph_replays_compiles_whole_and_only_once(architecture):
+    model, graphs = tiny_model(architecture), []
+    runner, prompt = TorchRunner(model, 1, taps=[1]), random_prompt(0, 20)
+    runner.hold(0, prompt, 20)
+    torch.compiler.reset()
+    step = torch.compile(runner._masked_pass, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for length, parents in [(20, [-1, 0, 1]), (12, [-1, 0, 0]), (5, [-1, 0, 1])]:
+        arguments = (
+            torch.tensor([[3, 4, 5]]),
+            torch.tensor([[length], [3]]),
+            ancestry([parents]),
+            slice(0, 1),
+            64,
+            3,
+            True,
+        )
+        with torch.no_grad():
+            runner.cache.aim(slice(0, 1), 61)
+            logits = step(*arguments).logits[0, 2]
+        path = [3, 4, 5] if parents[2] else [3, 5]
+        torch.testing.assert_close(logits, uncached(model, prompt[:length] + path)[0][-1], atol=1e-4, rtol=0)
+    assert len(graphs) == 1
 
 
 def test_bad_arguments_are_refused():

@@ -15,7 +15,7 @@ from judge_generate.decoding.loop import Decoder
 from judge_generate.decoding.rows import Row
 from judge_generate.drafters import model as model_drafter
 from judge_generate.drafters.budget import Outlook, Prices, WhatPays
-from judge_generate.runtime import costs
+from judge_generate.runtime import costs, machine
 from judge_generate.runtime.costs import ON_A_CPU, PassCosts
 from judge_generate.runtime.torch_runner import TorchRunner
 
@@ -110,12 +110,12 @@ def test_costs_are_measured_once_and_find_a_kernels_bargains(tmp_path, monkeypat
         clock.now += 0.1 * -(-arguments[0].numel() // 6)  # blocks of six tokens
 
     model.get_input_embeddings().register_forward_pre_hook(tick)
-    monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(costs, "MIN_PARAMETERS", 0)
-    monkeypatch.setattr(costs, "cached_assets_path", lambda *names: tmp_path)
+    monkeypatch.setattr(machine, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(machine, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(machine, "cached_assets_path", lambda *names: tmp_path)
 
     def in_a_new_process():
-        monkeypatch.setattr(costs, "_known", {})
+        monkeypatch.setattr(machine, "_known", {})
         return costs.pass_costs(TorchRunner(model, 1), lambda: TorchRunner(model, 1))
 
     found, spent = in_a_new_process(), clock.now

@@ -14,6 +14,7 @@ from ..acceptance.rules import Rule
 from ..compat import CausalLM
 from ..drafters.drafting import Drafting
 from ..runtime.exchange import load_cache, store_cache
+from ..runtime.prefix import PREFIX_ATTRIBUTE
 from ..runtime.torch_runner import TorchRunner
 from .columns import Columns
 from .handback import DeferredCache, Replay
@@ -76,6 +77,8 @@ class Call:
         )
         for runner in decoder.runners:
             runner.prefill_chunk = min(runner.prefill_chunk, config.prefill_chunk_size or runner.prefill_chunk)
+            memory = getattr(runner.model, PREFIX_ATTRIBUTE, None)
+            runner.first_prefill = memory.prefill if memory and runner.device.type == "cpu" else None
         if prompts.cached:
             load_cache(decoder.target, cache, prompts.mask[:, : prompts.cached])
 

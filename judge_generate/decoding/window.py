@@ -13,8 +13,8 @@ from ..runtime.choose import exact_runner
 from ..runtime.costs import ON_A_CPU, ON_A_GPU, pass_costs
 from .rows import Row, Tally
 
-REMEMBERED_ROUNDS = 16
-PRIOR = Tally(start=0, tried=10, missed=2, doubt=2.5)
+REMEMBERED_ROUNDS = 32
+PRIOR = Tally(start=0, tried=8, missed=2, doubt=2.0)
 BRANCHES_ON_A_CPU, BRANCHES_ON_A_GPU = 4, 10
 
 

@@ -8,6 +8,8 @@ from torch import nn
 from .. import compat
 from ..compat import CausalLM
 from ..runtime.cuda_runner import CAPTURES_ATTRIBUTE
+from ..runtime.onnx_runner import ONNX_ATTRIBUTE
+from ..runtime.prefix import PREFIX_ATTRIBUTE
 from ..runtime.support import ATTENTION_LAYERS
 
 
@@ -46,8 +48,8 @@ def first_layers(model: CausalLM, count: int) -> CausalLM:
         return twin
 
     draft = cut(model)
-    if hasattr(model, CAPTURES_ATTRIBUTE):
-        setattr(draft, CAPTURES_ATTRIBUTE, None)  # its graphs would not outlive this call
+    # What `optimize` keeps from call to call is the whole model's.
+    vars(draft).update(dict.fromkeys([CAPTURES_ATTRIBUTE, ONNX_ATTRIBUTE, PREFIX_ATTRIBUTE]))
     return draft
 
 

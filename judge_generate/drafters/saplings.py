@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-LEAST_DOUBT = 0.01  # a drafter that is sure is still wrong now and then
+LEAST_DOUBT = 0.005  # a drafter that is sure is still wrong now and then
 LEAST_CHANCE = 0.05
-RUNNER_UP_SHARE = 0.8  # where the first choice is wrong, the drafter overrates its others by about this much
 
 
 @dataclass(eq=False)
@@ -42,7 +41,7 @@ class Sapling:
         for tip, guesses, (top, *others) in zip(self.tips, tokens, probs, strict=False):
             tip.doubt = 1 - top + LEAST_DOUBT
             first = max(LEAST_CHANCE, 1 - self.caution * tip.doubt)
-            chances = [first, *(min(first, (1 - first) * RUNNER_UP_SHARE * each / tip.doubt) for each in others)]
+            chances = [first, *(min(first, (1 - first) * each / tip.doubt) for each in others)]
             children += [Node(guesses[i], tip, tip.chance * each, not i) for i, each in enumerate(chances)]
         self.nodes = _likeliest_first(self.nodes + children)
         self.levels_left -= 1

@@ -58,6 +58,17 @@ class OnnxRunner(Runner):
     def buffers(self) -> list[Tensor]:
         return self.cache
 
+    def load(self, slot: int, buffers: Sequence[Tensor]) -> None:
+        length = self.lengths[slot] = buffers[0].shape[2]
+        self._make_room(length)
+        for buffer, held in zip(self.cache, buffers, strict=True):
+            buffer[slot, :, :length] = held[0]
+
+    def _make_room(self, length: int) -> None:
+        if length > self.cache[0].shape[2]:
+            self.cache = [with_room(buffer, length) for buffer in self.cache]
+            self.bindings.clear()
+
     def _forward(
         self, tokens: Tensor, first_slot: int, counts: Sequence[int], parents: Parents | None, keep: int, states: bool
     ) -> Pass:
@@ -65,9 +76,7 @@ class OnnxRunner(Runner):
             raise ValueError("An exported draft cannot read a token tree.")
         rows, width = tokens.shape
         lengths = np.array(self.lengths[first_slot : first_slot + rows])
-        if lengths.max() + width > self.cache[0].shape[2]:
-            self.cache = [with_room(buffer, int(lengths.max()) + width) for buffer in self.cache]
-            self.bindings.clear()
+        self._make_room(int(lengths.max()) + width)
         if rows == 1 or width == 1:
             logits, hidden = self._run(tokens, first_slot, lengths)
         else:

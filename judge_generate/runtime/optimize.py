@@ -10,8 +10,10 @@ from ..compat import CausalLM
 from .cache import PreallocatedLayer
 from .cuda_runner import CAPTURES_ATTRIBUTE, CapturePool
 from .export import export_draft
-from .kernels import fbgemm_is_available, is_linear, pack_linear_layers
 from .onnx_runner import ONNX_ATTRIBUTE
+from .packing import is_linear, pack_linear_layers
+from .prefix import PREFIX_ATTRIBUTE, PrefixMemory
+from .support import can_roll_back, is_recurrent
 
 ROLE_ATTRIBUTE = "judge_generate_role"
 
@@ -35,7 +37,7 @@ def optimize(model: CausalLM, role: Literal["target", "draft"] = "target") -> Ca
     model.eval()
     devices = {weight.device for weight in model.parameters()}
     if is_head:
-        if devices == {torch.device("cpu")} and fbgemm_is_available():
+        if devices == {torch.device("cpu")}:
             pack_linear_layers(model, may_round=True)
     elif len(devices) == 1 and model.device.type == "cuda" and _is_dense(model):
         setattr(model, CAPTURES_ATTRIBUTE, CapturePool())
@@ -43,8 +45,10 @@ def optimize(model: CausalLM, role: Literal["target", "draft"] = "target") -> Ca
         if role == "draft":
             setattr(model, ONNX_ATTRIBUTE, export_draft(model))
             model.register_load_state_dict_post_hook(_drop_graph)
-        if fbgemm_is_available():
-            pack_linear_layers(model, may_round=role == "draft")
+        pack_linear_layers(model, may_round=role == "draft")
+        # In 16 bits, rounding would hide a change to the model since the last call.
+        if model.dtype == torch.float32 and can_roll_back(model) and not is_recurrent(model):
+            setattr(model, PREFIX_ATTRIBUTE, PrefixMemory())
     if earlier_role is None:
         model.register_forward_pre_hook(_preallocate_cache, with_kwargs=True)
     setattr(model, ROLE_ATTRIBUTE, role)

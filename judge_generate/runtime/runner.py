@@ -1,7 +1,7 @@
 """A runner is a model together with the cached tokens of some rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -46,6 +46,7 @@ class Runner(ABC):
     def __init__(self, model: CausalLM, slots: int) -> None:
         self.model = model
         self.lengths = [0] * slots
+        self.first_prefill: Callable[[Runner, int, list[int]], None] | None = None  # may know a quicker way
         # An offloaded model has no device of its own. accelerate moves its inputs.
         self.device = torch.device("cpu") if model.device.type == "meta" else model.device
         self.is_compute_bound = is_compute_bound(model)
@@ -60,6 +61,10 @@ class Runner(ABC):
     @abstractmethod
     def buffers(self) -> list[Tensor]:
         """Every key and value buffer, each `[slots, heads, capacity, size]`."""
+
+    @abstractmethod
+    def load(self, slot: int, buffers: Sequence[Tensor]) -> None:
+        """Make `slot` hold what was copied from one slot of `buffers()`."""
 
     @abstractmethod
     def _forward(
@@ -94,6 +99,9 @@ class Runner(ABC):
     def hold(self, slot: int, tokens: list[int], length: int) -> None:
         """Roll back or read ahead until `slot` holds `tokens[:length]`. What it keeps must agree with `tokens`."""
         self.truncate(slot, length)
+        if self.first_prefill and length and not self.lengths[slot]:
+            prefill, self.first_prefill = self.first_prefill, None
+            prefill(self, slot, tokens[:length])
         for start in range(self.lengths[slot], length, self.prefill_chunk):
             self.feed(torch.tensor([tokens[start : min(start + self.prefill_chunk, length)]]), slot, keep=1)
 

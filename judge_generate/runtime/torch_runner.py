@@ -40,6 +40,15 @@ class TorchRunner(Runner):
     def buffers(self) -> list[Tensor]:
         return [buffer for layer in (*self.cache.slot_layers.values(), self.cache.tapped) for buffer in layer.buffers]
 
+    def load(self, slot: int, buffers: Sequence[Tensor]) -> None:
+        self.cache.aim(slice(slot, slot + 1), 0)
+        remaining = iter(buffers)
+        for layer in self.cache.slot_layers.values():
+            layer.store(next(remaining), next(remaining))
+        if self.taps:
+            self.cache.tapped.store(next(remaining))
+        self.lengths[slot] = buffers[0].shape[2]
+
     @property
     def tapped(self) -> Tensor:
         """`[slots, capacity, taps * hidden]`"""
