@@ -18,6 +18,7 @@ LayerState = dict[tuple[str, int], Tensor]
 DFlashTokenCandidateGenerator = candidate_generator.DFlashTokenCandidateGenerator
 MTPCandidateGenerator = candidate_generator.MTPCandidateGenerator
 PromptLookupCandidateGenerator = candidate_generator.PromptLookupCandidateGenerator
+SharedCacheCandidateGenerator = candidate_generator.SinglePositionMultiTokenCandidateGenerator
 
 
 def text_config(model: CausalLM) -> Any:
@@ -79,6 +80,16 @@ def unwrapped(model: CausalLM) -> CausalLM:
 
 def accepts(model: CausalLM, argument: str) -> bool:
     return argument in inspect.signature(unwrapped(model).forward).parameters
+
+
+def is_gemma_assistant(model: Any) -> bool:
+    return type(model).__name__.startswith(("Gemma4Assistant", "Gemma4UnifiedAssistant"))
+
+
+def layers_with_shared_cache(model: CausalLM) -> dict[str, int]:
+    """By layer type, the one whose keys and values a Gemma assistant attends to."""
+    sharing = (each for each in model.modules() if getattr(each, "store_full_length_kv", False))
+    return {each.layer_type: each.layer_idx for each in sharing}
 
 
 def default_generation_settings() -> dict[str, Any]:

@@ -5,14 +5,17 @@ round costs, and says nothing about acceptance or quality.
 """
 
 import argparse
+from dataclasses import astuple
 
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from judge_generate import Judge, JudgeConfig, optimize
+from judge_generate import Judge, JudgeCandidateGenerator, JudgeConfig, optimize
+from judge_generate.decoding.loop import Decoder
 from judge_generate.evaluation.speed import settings_to_compare, speed_table, time_request, tokens_per_second
 from judge_generate.features import SIGNALS
 from judge_generate.judge.identity import ModelIdentity
+from judge_generate.runtime.machine import fastest_of
 
 VOCAB = 128256
 TARGET_SHAPE = dict(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32)
@@ -37,6 +40,13 @@ def judge_that_keeps_nothing(model, draft):
     config = JudgeConfig(ModelIdentity.of(model), ModelIdentity.of(draft), ["target_state", *SIGNALS], threshold=0.1)
     zeros = torch.zeros(config.width)
     return Judge(config, {"mean": zeros, "scale": zeros + 1, "weight": zeros, "bias": torch.tensor(0.0)})
+
+
+def reading_time(model):
+    """In milliseconds, at the speed of a plain sum. A pass reads only a few rows of the embedding."""
+    block = torch.zeros(2**30, dtype=torch.bfloat16, device="cuda")
+    seconds = fastest_of(lambda: block.sum().item(), at_least=5)
+    return 1000 * seconds * model.num_parameters(exclude_embeddings=True) / len(block)
 
 
 def main():
@@ -75,6 +85,16 @@ def main():
     optimize(model), optimize(draft, role="draft")
     measure("lossless", **ours["lossless"])
     measure("idle judge", **ours["judged"])
+    for name in ("lossless", "idle judge"):
+        seconds, rounds = (sum(getattr(each, field) for each in timings[name]) for field in ("seconds", "rounds"))
+        print(f"{name}: {1000 * seconds * options.batch_size / rounds:.1f} ms a round, prefill included")
+    decoder = Decoder(model, JudgeCandidateGenerator(draft), ())
+    for role, each, costs in [
+        ("target", model, decoder.planner.prices.verify),
+        ("draft", draft, decoder.drafter.costs),
+    ]:
+        passes = ", ".join(f"{tokens}: {1000 * seconds:.1f}" for tokens, seconds in zip(*astuple(costs), strict=True))
+        print(f"The {role} reads its weights in {reading_time(each):.1f} ms. A pass takes, by tokens, {passes}.")
     print(f"\nRandom weights on {torch.cuda.get_device_name()}, torch {torch.__version__}\n\n{speed_table(timings)}")
 
 

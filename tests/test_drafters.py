@@ -8,7 +8,7 @@ import torch
 import transformers.generation.candidate_generator as stock
 from recording import KEEP_ALL, paths_of, recorded
 from tiny import EOS, greedy, judged, left_padded, perturbed, random_judge, random_prompt, tiny_model, uncached
-from tiny_heads import deep_model, dflash_model, mtp_model, save_eagle, save_medusa
+from tiny_heads import deep_model, dflash_model, gemma_assistant, mtp_model, save_eagle, save_medusa
 from trainers import LENGTH, PROMPTS, labels_of, make_evaluator, make_trainer, rows_of
 
 from judge_generate import Divergence, Drafting, EagleHead, Exact, Margin, MedusaHead, SelfJudgeTrainer, Tree
@@ -29,11 +29,12 @@ DRAFTERS = {
     "medusa": lambda model, folder: Drafting(MedusaHead.from_pretrained(save_medusa(folder)), tree=Tree(30)),
     "mtp": lambda model, folder: Drafting(use_mtp=True),
     "dflash": lambda model, folder: Drafting(dflash_model(), speculation_type="dflash"),
+    "gemma assistant": lambda model, folder: Drafting(gemma_assistant()),
 }
 
 
 def make_pair(name, folder):
-    model = mtp_model(folder) if name == "mtp" else deep_model()
+    model = mtp_model(folder) if name == "mtp" else tiny_model("gemma4_text") if "gemma" in name else deep_model()
     return model, DRAFTERS[name](model, folder)
 
 
@@ -52,7 +53,7 @@ def test_lossless_batches_equal_plain_generate_and_leave_its_cache(pair, options
         model.generate(**batch, **call, assistant_model=drafting, judge=Exact()),
     )
     assert torch.equal(output.sequences, expected.sequences) and output.judge_stats.drafted
-    torch.testing.assert_close(*(each.cache.layers[-1].keys[0] for each in (output, expected)), atol=1e-3, rtol=0)
+    torch.testing.assert_close(*(each.cache.layers[1].keys[0] for each in (output, expected)), atol=1e-3, rtol=0)
 
 
 def test_a_second_turn_goes_on_from_the_callers_cache(pair):
@@ -133,6 +134,25 @@ def test_stock_drafters_propose_what_they_do_in_the_stock_loop(name, generator, 
         model.generate(ids, judge=Exact(), num_assistant_tokens={"mtp": 1, "dflash": 3}.get(name), **call)
     shared = [(draft.tokens[0].tolist(), theirs[len(text)]) for [text], draft in rounds[1:-4] if len(text) in theirs]
     assert len(shared) > 8 and any(ours for ours, _ in shared) and all(ours == its for ours, its in shared)
+
+
+def test_a_gemma_assistant_proposes_what_it_does_after_the_stock_prefill(tmp_path):
+    model, drafting = make_pair("gemma assistant", tmp_path)
+    generator, theirs = stock.SinglePositionMultiTokenCandidateGenerator, []
+    get_candidates = generator.get_candidates
+
+    def record(self, input_ids, **options):
+        theirs.append(get_candidates(self, input_ids, **options))
+        return theirs[-1]
+
+    with recorded() as rounds:
+        judged(model, drafting, PROMPT, Margin(1e-9), max_new_tokens=12, num_assistant_tokens=3)
+    drafting.assistant_model.generation_config.num_assistant_tokens = 3
+    for [text], draft in rounds[1:5]:
+        with patch.object(generator, "get_candidates", record):
+            theirs.clear()
+            model.generate(torch.tensor([text[:-1]]), assistant_model=drafting.assistant_model, max_new_tokens=5)
+        torch.testing.assert_close(draft.logits, theirs[1][1], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt2", "falcon_h1"])

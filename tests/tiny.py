@@ -25,6 +25,9 @@ ARCHITECTURES = {
     "qwen3": LLAMA_LIKE | dict(head_dim=8),
     "mistral": LLAMA_LIKE | dict(sliding_window=6),
     "gemma3_text": LLAMA_LIKE | dict(head_dim=8, sliding_window=6, layer_types=["sliding_attention", "full_attention"]),
+    "gemma4_text": LLAMA_LIKE
+    | dict(head_dim=8, global_head_dim=8, sliding_window=6, hidden_size_per_layer_input=0, vocab_size_per_layer_input=0)
+    | dict(num_hidden_layers=4, num_kv_shared_layers=2, layer_types=["sliding_attention", "full_attention"] * 2),
     "mixtral": LLAMA_LIKE | dict(num_local_experts=4),
     "gpt2": dict(n_embd=32, n_layer=2, n_head=4, n_positions=64),
     "bloom": dict(hidden_size=32, n_layer=2, n_head=4),

@@ -4,7 +4,7 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import LLAMA_LIKE, VOCAB, tiny_model
+from tiny import ARCHITECTURES, LLAMA_LIKE, VOCAB, tiny_model
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
@@ -102,6 +102,16 @@ def dflash_model():
     return AutoModel.from_config(
         AutoConfig.for_model("muse_glimmer_assistant", **LLAMA_LIKE | settings | tokens)
     ).eval()
+
+
+def gemma_assistant():
+    layers = ARCHITECTURES["gemma4_text"] | dict(vocab_size=VOCAB, num_kv_shared_layers=4, initializer_range=0.25)
+    config = AutoConfig.for_model("gemma4_assistant", text_config=layers, backbone_hidden_size=HIDDEN)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for weight in (model.pre_projection.weight, model.post_projection.weight):
+        weight.data *= 20
+    return model
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
+from .. import compat
 from ..compat import CausalLM
 from ..drafters.drafting import STOCK_ARGUMENTS, Drafting
 from ..drafters.eagle_head import EagleHead
@@ -32,7 +33,7 @@ def load_drafting(options: Namespace) -> Drafting:
     if kind == "dflash":
         return Drafting(AutoModel.from_pretrained(name).to(_device()), **given | {"speculation_type": kind})
     draft = HEADS[kind].from_pretrained(name).to(_device()) if kind else load_model(name)
-    return Drafting(optimize(draft, role="draft"), **given)
+    return Drafting(draft if compat.is_gemma_assistant(draft) else optimize(draft, role="draft"), **given)
 
 
 def load_pair(options: Namespace) -> tuple[CausalLM, Drafting]:

@@ -93,7 +93,7 @@ class WhatPays(Budget):
 
     def __post_init__(self) -> None:
         rows = len(self.outlooks)
-        self.verifying = self.pace * self.prices.verify(rows * np.arange(1, MAX_WINDOW + 2))
+        self.verifying = self.pace * self.prices.verify(rows * np.arange(2, MAX_WINDOW + 2))
         self.drafting = self.pace * (self.prices.draft(rows, STEPS_AHEAD + 1) - self.prices.draft(rows, np.ones(1)))
 
     def plant(self, depths: Sequence[int]) -> list[Sapling]:
@@ -101,11 +101,12 @@ class WhatPays(Budget):
 
     def prune(self, saplings: Sequence[Sapling]) -> None:
         chances = np.stack([self._chances(*each) for each in zip(saplings, self.outlooks, strict=True)])
-        surplus = np.pad(chances.sum(0).cumsum(-1), ((0, 0), (1, 0))) - self.verifying - self.drafting[:, None]
-        ahead, size = np.unravel_index(surplus.argmax(), surplus.shape)
+        surplus = chances.sum(0).cumsum(-1) - self.verifying - self.drafting[:, None]
+        ahead, last = np.unravel_index(surplus.argmax(), surplus.shape)
         for sapling, outlook, its_chances in zip(saplings, self.outlooks, chances, strict=True):
-            sapling.size = int(surplus[0].argmax())
-            least = its_chances[ahead, size - 1] if ahead else np.inf
+            # Never none, or a drafter that underrates itself would have no way to show it.
+            sapling.size = 1 + int(surplus[0].argmax())
+            least = its_chances[ahead, last] if ahead else np.inf
             sapling.tips = [tip for tip in sapling.tips if tip.chance * outlook.acceptance >= least * (1 - 1e-9)]
 
     @staticmethod

@@ -19,7 +19,7 @@ from .heads import Head
 from .lookup import MATCH_ALONE, MATCH_BESIDE_A_DRAFT, LookupDrafter, LookupFirst
 from .model import JudgeCandidateGenerator
 from .pairs import check_pair, own_tokenizer
-from .stock import dflash_drafter, mtp_drafter, mtp_generator
+from .stock import GemmaAssistantDrafter, dflash_drafter, mtp_drafter, mtp_generator
 
 STOCK_ARGUMENTS = (
     "prompt_lookup_num_tokens",
@@ -35,7 +35,7 @@ class Drafting:
     """Stands wherever an `assistant_model` does. All but `tree` mean what they do in `generate`.
 
     Args:
-        assistant_model: A causal LM, an `EagleHead`, a `MedusaHead` or a DFlash model.
+        assistant_model: A causal LM, an `EagleHead`, a `MedusaHead`, a DFlash model or a Gemma 4 assistant.
         tree: Fixes each round's tree. Otherwise the loop chooses a shape that pays.
     """
 
@@ -81,6 +81,8 @@ class Drafting:
             return "mtp"
         if self.assistant_model is None and not self.assistant_early_exit:
             return "lookup"
+        if compat.is_gemma_assistant(self.assistant_model):
+            return "gemma_assistant"
         return self.speculation_type or ("head" if isinstance(self.assistant_model, Head) else "model")
 
     @property
@@ -138,6 +140,8 @@ class Drafting:
             mtp_generator(model)
         elif self.kind == "dflash":
             _check_dflash(model, self.assistant_model.config)
+        elif self.kind == "gemma_assistant":
+            _check_gemma_assistant(model, self.assistant_model.config)
         elif draft is not None:
             check_pair(model, draft, tokenizer, assistant_tokenizer)
         for each in (model, draft) if self.tree else ():
@@ -180,6 +184,8 @@ class Drafting:
             return mtp_drafter(model, slots)
         if self.kind == "dflash":
             return dflash_drafter(self.assistant_model, slots)
+        if self.kind == "gemma_assistant":
+            return GemmaAssistantDrafter(model, self.assistant_model, slots)
         if self.kind == "lookup":
             return LookupDrafter(slots, self.prompt_lookup_num_tokens or 0, self.max_matching_ngram_size or MATCH_ALONE)
         # An exported draft reads no trees.
@@ -190,3 +196,9 @@ def _check_dflash(model: CausalLM, config: Any) -> None:
     target = compat.text_config(model)
     if config.hidden_size != target.hidden_size or max(config.target_layer_ids) >= target.num_hidden_layers:
         raise ValueError("This DFlash model was made for a target of another size. Use the one made for your model.")
+
+
+def _check_gemma_assistant(model: CausalLM, config: Any) -> None:
+    has_same_size = config.backbone_hidden_size == compat.text_config(model).hidden_size
+    if not (has_same_size and len(compat.layers_with_shared_cache(model)) == 2):
+        raise ValueError("This assistant reads the cache of another Gemma target. Use the one made for your model.")

@@ -1,7 +1,9 @@
 """transformers' candidate generators that read the target's states. They take one row, so each slot has its own."""
 
 import copy
+import sys
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
-from transformers.modeling_outputs import BaseModelOutput
 
 from .. import compat
 from ..acceptance.draft import Draft
@@ -33,6 +34,7 @@ class StockDrafter(Drafter):
     """`make` gives a generator that has read nothing. It drafts `depth` tokens at once, with `network`."""
 
     shortest_text = 1
+    sees_whole_cache = False
 
     def __init__(
         self, make: Callable[[TorchRunner], Any], network: nn.Module, taps: Sequence[int], depth: int, slots: int
@@ -69,17 +71,46 @@ class StockDrafter(Drafter):
         tapped = target.tapped[slot, None, read - 1 : len(tokens) - 1]
         states = dict(zip(self.taps, tapped.chunk(len(self.taps), -1), strict=True))
         layers = compat.text_config(target.model).num_hidden_layers
+        outputs = SimpleNamespace(hidden_states=[*map(states.get, range(layers + 1))])
+        self._prepare(generator, outputs, slot, len(tokens) - 1, depth)
+        text = tokens if self.sees_whole_cache else tokens[start:]
         _, logits = generator.get_candidates(
-            torch.tensor([tokens[start:]], device=target.device),
+            torch.tensor([text], device=target.device),
             model_kwargs={
-                "position_ids": torch.arange(len(tokens) - start, device=target.device)[None],
+                "position_ids": torch.arange(len(text), device=target.device)[None],
                 "attention_mask": None,
             },
-            model_outputs=BaseModelOutput(hidden_states=tuple(map(states.get, range(layers + 1)))),  # type: ignore[arg-type]
+            model_outputs=outputs,
             is_first_iteration=False,
             n_last_matches=len(tokens) - read - 1,
         )
         return fit_vocabulary(logits[0, :depth].float(), target.vocab_size)
+
+    def _prepare(self, generator: Any, outputs: SimpleNamespace, slot: int, cached: int, depth: int) -> None:
+        """Whatever else the generator needs for this round."""
+
+
+class GemmaAssistantDrafter(StockDrafter):
+    """Gemma 4's multi-token predictor has no cache. It attends to the target's, a step for each token."""
+
+    sees_whole_cache = True
+
+    def __init__(self, model: CausalLM, assistant_model: Any, slots: int) -> None:
+        def make(target: TorchRunner) -> Any:
+            return compat.SharedCacheCandidateGenerator(assistant_model, model.get_input_embeddings(), GREEDY)
+
+        super().__init__(make, assistant_model, [compat.text_config(model).num_hidden_layers], sys.maxsize, slots)
+        self.shared_layers = compat.layers_with_shared_cache(model)
+
+    def seconds(self, rows: int, steps: np.ndarray, verify: PassCosts) -> np.ndarray:
+        return steps * super().seconds(rows, steps, verify)
+
+    def _prepare(self, generator: Any, outputs: SimpleNamespace, slot: int, cached: int, depth: int) -> None:
+        generator.num_assistant_tokens = depth
+        outputs.shared_kv_states = {
+            kind: [each[slot, None, :, :cached] for each in self.target.cache.slot_layers[index].buffers]
+            for kind, index in self.shared_layers.items()
+        }
 
 
 def mtp_drafter(model: CausalLM, slots: int) -> StockDrafter:

@@ -32,7 +32,7 @@ def usage(config: JudgeConfig, source: str) -> str:
     kind, options = config.draft.model_type, config.training.get("drafting", {})
     loader = LOADERS.get(kind, "AutoModelForCausalLM")
     loaded = f"{loader}.from_pretrained({_quoted(config.draft.name)}).to(device)"
-    models = [loaded if kind == "dflash" else f'optimize({loaded}, role="draft")']
+    models = [loaded if kind in ("dflash", "gemma_assistant") else f'optimize({loaded}, role="draft")']
     if kind in ("lookup", "mtp") or "assistant_early_exit" in options:
         models = []
     ours = {"Judge", "optimize", *["Drafting"] * bool(options), *["Tree"] * ("tree" in options)}

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import platform
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -89,7 +90,8 @@ def pack_linear_layers(model: nn.Module, *, may_round: bool) -> None:
         layer: Any = model.get_submodule(name)
         if kernel.takes(_matrix(layer), may_round):
             model.set_submodule(name, PackedLinear(layer, kernel))
-            release_mapped_pages(layer.weight)
+            _release_mapped_pages(layer.weight)
+            _release_freed_memory()
 
     # FBGEMM packs on one core.
     with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_PACKING_THREADS)) as pool:
@@ -98,7 +100,7 @@ def pack_linear_layers(model: nn.Module, *, may_round: bool) -> None:
         loaded = [weight.data for weight in model.parameters() if weight.dtype != dtype]
         nn.Module.float(model)
         for weight in loaded:
-            release_mapped_pages(weight)
+            _release_mapped_pages(weight)
 
 
 def _choose_kernel(model: nn.Module, names: list[str], may_round: bool) -> Kernel | None:
@@ -118,7 +120,7 @@ def is_linear(module: nn.Module) -> bool:
     return type(module) in (nn.Linear, Conv1D)
 
 
-def release_mapped_pages(weight: Tensor) -> None:
+def _release_mapped_pages(weight: Tensor) -> None:
     """Loaded weights are views of one mapped file, all of which would stay resident until the last view is gone.
 
     This is only advice to the kernel: whoever still reads the weight gets its pages back from the file.
@@ -126,3 +128,9 @@ def release_mapped_pages(weight: Tensor) -> None:
     if sys.platform == "linux" and not weight.untyped_storage().resizable():
         start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(weight.nbytes), MADV_PAGEOUT)
+
+
+def _release_freed_memory() -> None:
+    """glibc would keep the float32 copies that lay between the packed layers, a quarter of the model in all."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
