@@ -56,9 +56,9 @@ def draft_step(draft, prompt, steps=50):
     graph, options = getattr(draft, ONNX_ATTRIBUTE), onnxruntime.SessionOptions()
     with TemporaryDirectory() as folder, patch.object(onnxruntime, "SessionOptions", lambda: options):
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-        run(profiled := OnnxGraph(graph.path))
+        slowed = run(profiled := OnnxGraph(graph.path))
         events = json.loads(Path(profiled.session.end_profiling()).read_text())
     since = [each["ts"] for each in events if each["name"] == "model_run"][-steps]
     products = (each for each in events if "MatMul" in each.get("args", {}).get("op_name", "") and each["ts"] >= since)
-    step, floor = run(graph), sum(each["dur"] for each in products) / 1000 / steps
-    return f"A draft step takes {step:.1f} ms, {step / floor:.2f}x its matrix products (mean of {steps})."
+    ratio = slowed / (sum(each["dur"] for each in products) / 1000 / steps)
+    return f"A draft step takes {run(graph):.1f} ms. Under the profiler it is {ratio:.2f}x its matrix products."

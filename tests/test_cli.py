@@ -3,8 +3,10 @@ import re
 
 import pytest
 import torch
+from recording import recorded
 from rich.console import Console
 from tiny import greedy, judged, random_judge, tiny_tokenizer
+from tiny_heads import save_medusa
 
 from judge_generate.cli.main import main
 from judge_generate.cli.stream import ColouredStreamer
@@ -76,3 +78,12 @@ def test_only_judged_tokens_are_coloured_and_model_text_cannot_steer_the_termina
         (streamer.put_judged if index == 1 else streamer.put)(torch.tensor([byte]))
     streamer.end()
     assert screen.getvalue() == "a\x1b[1;30;43mé\x1b[0m[b]\ufffd\n"
+
+
+def test_the_command_takes_a_head_and_look_up(saved_pair, tmp_path, capsys):
+    start = ["generate", "5 6 7 5 6", "--model", saved_pair[0], "--max-new-tokens", "6"]
+    head = ["--draft", str(save_medusa(tmp_path)), "--draft-kind", "medusa"]
+    for options in (head, ["--prompt-lookup-num-tokens", "3"], ["--assistant-early-exit", "1"]):
+        with recorded() as rounds:
+            main([*start, *options, "--no-compare"])
+        assert any(draft.counts[0] for _, draft in rounds) and "lossless" in capsys.readouterr().out

@@ -6,12 +6,13 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers.generation.candidate_generator as stock
+from peft import LoraConfig, get_peft_model
 from recording import KEEP_ALL, paths_of, recorded
 from tiny import EOS, greedy, judged, left_padded, perturbed, random_judge, random_prompt, tiny_model, uncached
-from tiny_heads import deep_model, dflash_model, gemma_assistant, mtp_model, save_eagle, save_medusa
+from tiny_heads import deep_model, dflash_model, gemma_assistant, medusa_probs, mtp_model, save_eagle, save_medusa
 from trainers import LENGTH, PROMPTS, labels_of, make_evaluator, make_trainer, rows_of
 
-from judge_generate import Divergence, Drafting, EagleHead, Exact, Margin, MedusaHead, SelfJudgeTrainer, Tree
+from judge_generate import Divergence, Drafting, EagleHead, Exact, Margin, MedusaHead, SelfJudgeTrainer, Tree, optimize
 from judge_generate.features import SIGNALS, TARGET_FEATURES
 from judge_generate.judge.usage import usage
 
@@ -213,3 +214,44 @@ def test_a_judge_refuses_a_drafter_without_what_it_reads(tmp_path):
 def test_what_cannot_be_drafted_is_refused(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         tiny_model("lfm2").generate(torch.tensor([PROMPT]), judge=Exact(), max_new_tokens=3, **arguments)
+
+
+@pytest.mark.parametrize("architecture", ["gemma3_text", "gpt2", "bloom", "qwen3_5_text", "mamba2"])
+def test_a_head_reads_the_right_states_of_any_target(architecture, tmp_path):
+    model, head = tiny_model(architecture), MedusaHead.from_pretrained(save_medusa(tmp_path))
+    batch = left_padded([PROMPT, [3, 4], [4]])
+    with recorded() as rounds:
+        model.generate(**batch, assistant_model=head, max_new_tokens=8, num_assistant_tokens=2, **KEEP_ALL)
+    drafts = [
+        (text, draft.tokens[row, 0]) for texts, draft in rounds for row, text in enumerate(texts) if draft.counts[row]
+    ]
+    assert len(drafts) > 5 and all(token == medusa_probs(True, model, text, []).argmax() for text, token in drafts)
+    assert judged(model, head, PROMPT, Exact(), max_length=24).sequences[0].tolist() == greedy(model, PROMPT, 24)
+
+
+@pytest.mark.parametrize("name", ["early exit", "eagle2", "dflash"])
+@pytest.mark.parametrize("form", ["offloaded", "with an adapter", "optimized"])
+def test_drafters_that_borrow_from_the_target_leave_it_as_it_is(name, form, tmp_path):
+    model, drafting = make_pair(name, tmp_path / "head")
+    model.bfloat16().float().save_pretrained(tmp_path / "model")
+    call = dict(max_new_tokens=12, num_assistant_tokens=3, judge=Margin(3))
+    expected = judged(model, drafting, PROMPT, **call)
+    if form == "offloaded":
+        places = {"model.embed_tokens": "disk", "lm_head": "disk", "model.layers": "disk", "model.norm": "cpu"}
+        loading = dict(device_map=places | {"model.rotary_emb": "cpu"}, offload_folder=tmp_path / "offload")
+        model = type(model).from_pretrained(tmp_path / "model", **loading)
+    else:
+        model = optimize(model) if form == "optimized" else get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))
+    before = repr(model)
+    output = judged(model, drafting, PROMPT, **call)
+    assert torch.equal(output.sequences, expected.sequences) and output.judge_stats == expected.judge_stats
+    assert repr(model) == before
+
+
+@pytest.mark.parametrize("name", ["look-up", "eagle3", "dflash", "model and look-up"])
+def test_evaluate_times_any_drafter(name, tmp_path):
+    report = make_evaluator(make_pair(name, tmp_path), tmp_path, max_new_tokens=6).evaluate(
+        rows_of([PROMPT, PROMPTS[3]])
+    )
+    assert all(each["speed"]["tokens_per_second"] > 0 for each in report.settings.values())
+    assert ("Divergence(0.5)" in report.settings) == (name != "look-up")

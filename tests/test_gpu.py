@@ -1,12 +1,17 @@
 import copy
+import gc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from oracles import judge_decoding
+from recording import KEEP_ALL
+from test_drafters import DRAFTERS, make_pair
 from tiny import ARCHITECTURES, greedy, judged, left_padded, random_judge, random_prompt, tiny_pair, uncached
 
 from judge_generate import Exact, JudgeCandidateGenerator, optimize
+from judge_generate.acceptance.judged import JudgeRule
 from judge_generate.decoding.loop import Decoder
 from judge_generate.decoding.rows import Row
 from judge_generate.runtime.cuda_runner import CAPTURES_ATTRIBUTE
@@ -91,3 +96,31 @@ def test_two_threads_share_captured_models():
     with ThreadPoolExecutor(2) as pool:
         outputs = list(pool.map(lambda prompt: judged(model, draft, prompt, Exact(), max_length=40), prompts))
     assert [output.sequences[0].tolist() for output in outputs] == [greedy(model, prompt, 40) for prompt in prompts]
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_every_drafter_is_lossless_and_can_be_judged(name, tmp_path):
+    model, drafting = make_pair(name, tmp_path)
+    optimize(model.cuda())
+    if drafting.assistant_model is not None:
+        drafting.assistant_model.cuda()
+    prompt = PROMPT * 2
+    assert judged(model, drafting, prompt, Exact(), max_length=60).sequences[0].tolist() == greedy(model, prompt, 60)
+    assert judged(model, drafting, prompt, max_length=60, **KEEP_ALL).judge_stats.judged
+
+
+def test_the_host_waits_for_the_device_once_a_round():
+    model, draft = (optimize(each.cuda()) for each in tiny_pair())
+    rule = JudgeRule(random_judge(model, draft).cuda())
+    for mode in ("default", "default", "warn"):  # the first two capture the graphs
+        row, decoder = Row(PROMPT, 60, rule.threshold), Decoder(model, JudgeCandidateGenerator(draft), (), [rule], 4)
+        with warnings.catch_warnings(record=True) as waits:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                decoder.decode([row])
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        del decoder
+        gc.collect()  # hands its graphs back to the models
+    assert 0 < len(waits) <= len(row.rounds) + 2

@@ -5,9 +5,19 @@ import copy
 import pytest
 import torch
 from test_contract import PROMPTS
-from tiny import VOCAB, character_tokenizer, left_padded, perturbed, tiny_model, tiny_pair, tiny_tokenizer
+from tiny import (
+    VOCAB,
+    character_tokenizer,
+    judged,
+    left_padded,
+    perturbed,
+    random_judge,
+    tiny_model,
+    tiny_pair,
+    tiny_tokenizer,
+)
 from tokenizers import Tokenizer, models
-from transformers import GenerationConfig, PreTrainedTokenizerFast, pipeline
+from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokenizerFast, TorchAoConfig, pipeline
 
 import judge_generate
 from judge_generate import Divergence, Exact
@@ -113,3 +123,20 @@ def test_the_callers_models_and_configs_are_left_as_they_were(pair):
     pair[0].generate(**BATCH, **call)
     assert list(state()[:2]) == before
     assert all(map(torch.equal, inputs, BATCH.values()))
+
+
+@pytest.mark.parametrize("library", ["torchao", "bitsandbytes"])
+def test_a_quantised_target_takes_the_judge_of_its_16_bit_self(library, tmp_path):
+    pytest.importorskip(library)
+    if library == "torchao":
+        from torchao.quantization import Int8WeightOnlyConfig
+
+        quantisation = TorchAoConfig(Int8WeightOnlyConfig())
+    else:
+        quantisation = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    original, draft = tiny_pair(hidden_size=64)
+    original.save_pretrained(tmp_path)
+    model = type(original).from_pretrained(tmp_path, quantization_config=quantisation, device_map="cpu")
+    check_lossless(judge_generate.optimize(model), draft)
+    judge = random_judge(original, draft, threshold=0.9)
+    assert judged(model, draft, PROMPTS[0], judge, max_new_tokens=24).judge_stats.judged
