@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DummyLayer, DynamicLayer
 
@@ -89,7 +90,9 @@ class SlotLayer(CacheLayerMixin):
         if plan.columns is None:
             rows[:, :, plan.longest :] = new
         else:
-            rows.scatter_(2, plan.columns.to(new.device)[:, None, :, None].expand_as(new), new)
+            # On a CPU, `scatter_` would copy the whole of a 16-bit buffer.
+            each_row = torch.arange(len(new), device=new.device)[:, None]
+            rows[each_row, :, plan.columns.to(new.device)] = new.transpose(1, 2)
         return rows
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
