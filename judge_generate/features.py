@@ -7,19 +7,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-STATES = ("target_state", "draft_state")
-TARGET_SIGNALS = ("margin", "rank", "entropy")
-DRAFT_SIGNALS = ("kl", "draft_confidence")
-SIGNALS = TARGET_SIGNALS + DRAFT_SIGNALS
-FEATURES = STATES + SIGNALS
-DRAFT_FEATURES = frozenset({"draft_state", *DRAFT_SIGNALS})
-TARGET_FEATURES = tuple(name for name in FEATURES if name not in DRAFT_FEATURES)
-
-
-def check_feature_names(names: Sequence[str]) -> None:
-    if not names or not set(names) <= set(FEATURES) or len(set(names)) < len(names):
-        raise ValueError(f"`features` must be distinct names from {FEATURES}, got {names!r}.")
-
 
 @dataclass
 class Mismatches:

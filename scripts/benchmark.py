@@ -16,8 +16,9 @@ from benchmark_rows import DATA_HELP, TEXTS, load_prompts
 from tqdm.auto import tqdm
 
 from judge_generate import Judge, optimize
+from judge_generate.cli.demo import DEMO_DRAFT, DEMO_TARGET
 from judge_generate.cli.main import positive_integer
-from judge_generate.cli.models import DEMO_DRAFT, DEMO_TARGET, load_model
+from judge_generate.cli.models import load_model
 from judge_generate.evaluation.speed import (
     gain,
     settings_to_compare,

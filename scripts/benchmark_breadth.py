@@ -12,8 +12,9 @@ from project_speed import project
 from transformers import AutoTokenizer, TextIteratorStreamer, pipeline
 
 from judge_generate import Exact, JudgeCandidateGenerator, optimize
+from judge_generate.cli.demo import DEMO_DRAFT, DEMO_TARGET
 from judge_generate.cli.main import positive_integer
-from judge_generate.cli.models import DEMO_DRAFT, DEMO_TARGET, load_model
+from judge_generate.cli.models import load_model
 from judge_generate.decoding.loop import Decoder
 from judge_generate.evaluation.speed import Timing, time_request, timed_call, tokens_per_second
 from judge_generate.tables import markdown_table

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
-from judge_generate.features import SIGNALS
+from judge_generate.feature_names import SIGNALS
 from judge_generate.mining.store import Label, LabelStore, Search
 from judge_generate.training.fit import CANDIDATES, fit_head
 from judge_generate.training.labels import gather_labels

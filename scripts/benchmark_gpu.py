@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from judge_generate import Judge, JudgeCandidateGenerator, JudgeConfig, optimize
 from judge_generate.decoding.loop import Decoder
 from judge_generate.evaluation.speed import settings_to_compare, speed_table, time_request, tokens_per_second
-from judge_generate.features import SIGNALS
+from judge_generate.feature_names import SIGNALS
 from judge_generate.judge.identity import ModelIdentity
 from judge_generate.runtime.machine import fastest_of
 

@@ -14,7 +14,8 @@ from benchmark_rows import DATA_HELP, load_rows
 from transformers import AutoTokenizer
 
 from judge_generate import AutoJudgeTrainer, JudgeTrainingArguments, SelfJudgeTrainer, optimize
-from judge_generate.cli.models import DEMO_DRAFT, DEMO_TARGET, load_model
+from judge_generate.cli.demo import DEMO_DRAFT, DEMO_TARGET
+from judge_generate.cli.models import load_model
 from judge_generate.storage import write_json
 from judge_generate.tasks.examples import encode_prompt
 from judge_generate.tasks.maths import last_number

@@ -12,7 +12,8 @@ from tqdm.auto import tqdm
 from transformers import AutoTokenizer, get_cosine_schedule_with_warmup
 
 from judge_generate import EagleHead, JudgeCandidateGenerator, MedusaHead, compat, optimize
-from judge_generate.cli.models import DEMO_DRAFT, DEMO_TARGET, load_model
+from judge_generate.cli.demo import DEMO_DRAFT, DEMO_TARGET
+from judge_generate.cli.models import load_model
 from judge_generate.decoding.loop import Decoder
 from judge_generate.decoding.rows import Row
 from judge_generate.storage import write_atomically

@@ -1,9 +1,13 @@
+import threading
 from contextlib import suppress
 
 import pytest
 import torch
+from hub_server import Hub
+from huggingface_hub import constants
 from hypothesis import settings
 from tiny import tiny_pair, tiny_tokenizer
+from transformers import dynamic_module_utils
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
@@ -34,3 +38,29 @@ def saved_pair(pair, tmp_path_factory):
     for name, saved in [("target", pair[0]), ("target", tiny_tokenizer()), ("draft", pair[1])]:
         saved.save_pretrained(folder / name)
     return str(folder / "target"), str(folder / "draft")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The real clients, pointed at the stand-in and at empty caches, with no token of the user's."""
+    datasets = pytest.importorskip("datasets")
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        settings = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_TOKEN_PATH": str(tmp_path / "token"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
+        monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+        monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
+        monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        yield server
+        server.shutdown()

@@ -6,6 +6,7 @@ import json
 import re
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 TOKEN = "hf_standin"
@@ -100,3 +101,7 @@ def entries(files):
     folders = {path.rpartition("/")[0] for path in files} - {""}
     listed = [{"type": "directory", "path": path, "oid": "0"} for path in folders]
     return listed + [{"type": "file", "path": path, "oid": "0", "size": len(data)} for path, data in files.items()]
+
+
+def files_in(folder, prefix=""):
+    return {prefix + path.name: path.read_bytes() for path in Path(folder).iterdir()}

@@ -40,11 +40,11 @@ def test_generate_traces_what_a_judge_would_keep(pair, command, tmp_path, capsys
     assert stats.would_keep and str(stats.trace(tiny_tokenizer())) in output
 
 
-def test_generate_is_lossless_where_there_is_no_judge(pair, command, capsys):
+def test_generate_is_lossless_where_there_is_no_judge(pair, command, capsys, caplog):
     main([*command, "--no-compare"])
     output = capsys.readouterr().out
     assert tiny_tokenizer().decode(greedy(pair[0], [5, 6, 7], 23)[3:]) in output
-    assert "No judge is bundled" in output
+    assert "No judge is bundled" in caplog.text
     assert timed_settings(output) == ["lossless"]
 
 

@@ -13,7 +13,7 @@ from tiny_heads import deep_model, dflash_model, gemma_assistant, medusa_probs, 
 from trainers import LENGTH, PROMPTS, labels_of, make_evaluator, make_trainer, rows_of
 
 from judge_generate import Divergence, Drafting, EagleHead, Exact, Margin, MedusaHead, SelfJudgeTrainer, Tree, optimize
-from judge_generate.features import SIGNALS, TARGET_FEATURES
+from judge_generate.feature_names import SIGNALS, TARGET_FEATURES
 from judge_generate.judge.usage import usage
 
 PROMPT = [5, 6, 7, 8, 9, 3, 5, 6, 7, 8]

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -152,10 +150,3 @@ def test_get_candidates_drafts_greedily_after_any_prefix(pair):
         candidates, logits = generator.get_candidates(torch.tensor([prefix]))
         assert candidates[0].tolist() == greedy(pair[1], prefix, len(prefix) + 4)
         assert torch.equal(logits.argmax(-1), candidates[:, -4:])
-
-
-def test_decoding_imports_no_training_code():
-    # transformers may import scikit-learn itself, so the training libraries are made unavailable instead.
-    code = "import sys; sys.modules.update(sklearn=None, datasets=None); import judge_generate as j; j.AutoJudgeTrainer"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "needs datasets. Install judge_generate with its `train` extra" in result.stderr

@@ -1,42 +1,16 @@
 import re
-import threading
-from pathlib import Path
 
 import datasets
 import pytest
 import torch
-from hub_server import TOKEN, Hub, Repository
+from hub_server import TOKEN, Repository, files_in
 from huggingface_hub import ModelCard, constants
-from tiny import random_judge
+from tiny import judged, random_judge
 from trainers import make_trainer
 from transformers import AutoModelForCausalLM
 
-from judge_generate import Judge, JudgeTrainer, SelfJudgeTrainer
+from judge_generate import Exact, Judge, JudgeTrainer, SelfJudgeTrainer
 from judge_generate.cli.main import main
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """The real clients, pointed at the stand-in and at empty caches, with no token of the user's."""
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        settings = {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_TOKEN_PATH": str(tmp_path / "token"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_XET": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
-        monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-        monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
-        monkeypatch.delenv("HF_TOKEN", raising=False)
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +23,20 @@ def trainer(saved_pair, tmp_path_factory):
     return trainer
 
 
-def files_in(folder, prefix=""):
-    return {prefix + path.name: path.read_bytes() for path in Path(folder).iterdir()}
+def test_a_pushed_judge_works_through_custom_generate_at_the_revision_that_was_asked_for(hub, pair):
+    model, draft = pair
+    judge, prompt = random_judge(*pair), [5, 6, 7]
+    judge.push_to_hub("org/my-judge.v1", token=TOKEN, private=True)
+    first, looser = hub.repositories["models", "org/my-judge.v1"].sha(), random_judge(*pair, threshold=1)
+    looser.push_to_hub("org/my-judge.v1", token=TOKEN)
+
+    def through_the_hub(**extra):
+        call = dict(custom_generate="org/my-judge.v1", trust_remote_code=True, token=TOKEN, max_new_tokens=24)
+        return model.generate(torch.tensor([prompt]), assistant_model=draft, **call, **extra).tolist()
+
+    found = [through_the_hub(), through_the_hub(revision=first), through_the_hub(judge_threshold=0)]
+    expected = [judged(*pair, prompt, each, max_new_tokens=24).sequences.tolist() for each in (looser, judge, Exact())]
+    assert found == expected and len({repr(each) for each in found}) == 3
 
 
 def test_a_pushed_judge_loads_and_the_snippet_on_its_card_runs(hub, trainer, saved_pair, capsys):
@@ -59,7 +45,7 @@ def test_a_pushed_judge_loads_and_the_snippet_on_its_card_runs(hub, trainer, sav
     url = trainer.push_to_hub("judge", token=TOKEN, target_id="org/target", draft_id="org/draft")
     assert url == f"{hub.url}/someone/judge"
     files = hub.repositories["models", "someone/judge"].files
-    assert set(files) == {"config.json", "model.safetensors", "README.md"}
+    assert set(files) == {"config.json", "model.safetensors", "README.md", "custom_generate/generate.py"}
     card = ModelCard(files["README.md"].decode())
     assert (card.data.base_model, card.data.datasets) == (["org/target", "org/draft"], ["org/data"])
     auc = trainer.judge.config.training["held_out"]["head"]["auc"]

@@ -10,7 +10,8 @@ from huggingface_hub import ModelCard
 from tiny import judged, perturbed, random_judge, random_prompt, tiny_model
 
 from judge_generate import Judge, optimize
-from judge_generate.features import SIGNALS, Mismatches
+from judge_generate.feature_names import SIGNALS
+from judge_generate.features import Mismatches
 from judge_generate.judge import head
 
 

@@ -6,7 +6,7 @@ from test_processors import KEEP_ALL
 from tiny import VOCAB, judged, perturbed, random_prompt, tiny_model, tiny_tokenizer, uncached
 from torch.distributions import Categorical, kl_divergence
 
-from judge_generate import Divergence, Exact, Guards, Margin, Rule, TopK
+from judge_generate import Divergence, Exact, Guards, Margin, RelaxedAcceptance, Rule, TopK
 
 PROMPT = random_prompt(4)
 EVERYTHING = KEEP_ALL["judge"]
@@ -25,6 +25,9 @@ RULES = {
     TopK(3): lambda p, q, token: token in p.probs.topk(3).indices,
     Margin(0.7): lambda p, q, token: p.logits.max() - p.logits[token] < 0.7,
     Divergence(0.3): lambda p, q, token: kl_divergence(p, q) < 0.3,
+    RelaxedAcceptance(0.05, k=2): lambda p, q, token: any(
+        each == token and top >= p.probs.max() - 0.05 for top, each in zip(*p.probs.topk(2), strict=True)
+    ),
     Even(): lambda p, q, token: token % 2 == 0,
 }
 

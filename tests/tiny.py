@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from judge_generate import Judge, JudgeConfig
-from judge_generate.features import FEATURES
+from judge_generate.feature_names import FEATURES
 from judge_generate.judge.identity import ModelIdentity
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

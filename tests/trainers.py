@@ -4,7 +4,7 @@ import torch
 from tiny import random_prompt, tiny_tokenizer
 
 from judge_generate import AutoJudgeTrainer, Evaluator, JudgeTrainingArguments
-from judge_generate.features import FEATURES
+from judge_generate.feature_names import FEATURES
 from judge_generate.mining.store import LabelStore
 
 LENGTH = 16

@@ -1,7 +1,7 @@
 """What verification decides for one row, once the models' choices and the risks are known."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ class Allowance(NamedTuple):
     threshold: float
     tokens: float  # how many the rule may keep in this round
     rule: int = 0  # which of the verifier's rules decides
+    stop_tokens: Collection[int] = ()  # this row's own, besides the verifier's
 
 
 class Ruling(NamedTuple):

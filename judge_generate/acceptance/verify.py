@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..features import DRAFT_FEATURES, Mismatches
+from ..feature_names import DRAFT_FEATURES
+from ..features import Mismatches
 from ..runtime.runner import Pass, send
 from .draft import Draft
 from .guards import Guards
@@ -25,6 +26,13 @@ class Scores(NamedTuple):
 
     unwarped: Tensor  # before temperature and truncation, which no judge has seen in training
     final: Tensor
+
+
+class Drawn(NamedTuple):
+    """The target's token after every node, from an engine that samples them all at once."""
+
+    tokens: Tensor
+    final: Tensor  # the logits that they were drawn from
 
 
 class Place(NamedTuple):
@@ -48,9 +56,21 @@ class Verifier:
         self.strict_by_rule = [set(rule.strict_tokens) for rule in rules]
         self.asks_blindly = asks_blindly
 
-    def best_paths(self, draft: Draft, target: Pass, allowances: Sequence[Allowance]) -> list[Verdict]:
-        """Greedy, all nodes at once. Keeps each row's longest surviving path, and of equal ones the least judged."""
-        choices = target.logits.argmax(-1)
+    def best_paths(
+        self, draft: Draft, target: Pass, allowances: Sequence[Allowance], drawn: Drawn | None = None
+    ) -> list[Verdict]:
+        """All nodes at once. Keeps each row's longest surviving path, and of equal ones the least judged.
+
+        The target's own tokens are its likeliest, unless they were `drawn`.
+        """
+        choices = target.logits.argmax(-1) if drawn is None else drawn.tokens
+
+        def risks_at(places: list[Place]) -> Tensor:
+            if drawn is None:
+                return self._risks(draft, target, places)
+            rows, _, parents = send(places, choices.device).T
+            return self._risks(draft, target, places, Scores(target.logits[rows, parents], drawn.final[rows, parents]))
+
         # Column 0 stands in for the root, so that tokens are indexed by node.
         ids = torch.stack([choices, torch.cat([choices[:, :1], send(draft.tokens, choices.device)], dim=1)])
         rows = range(len(choices))
@@ -61,14 +81,18 @@ class Verifier:
             for parent, node in draft.first_choices(row).items()
         ]
         if self.asks_blindly and places:
-            found = self._risks(draft, target, places)
+            found = risks_at(places)
             both = torch.cat([ids.flatten(), found.flatten()]).cpu()  # float32 holds any token id
             ids, found = both[: ids.numel()].view_as(ids).long(), both[ids.numel() :].view_as(found)
         chosen, tokens = ids.tolist()
-        asked = [each for each in places if self._may_judge(tokens[each.row][each.node], chosen[each.row][each.parent])]
+        asked = [
+            Place(row, node, parent)
+            for row, node, parent in places
+            if self._may_judge(tokens[row][node], chosen[row][parent], allowances[row])
+        ]
         rulings: list[dict[int, Ruling]] = [{} for _ in rows]
         if asked:
-            scored, found = (places, found) if self.asks_blindly else (asked, self._risks(draft, target, asked))
+            scored, found = (places, found) if self.asks_blindly else (asked, risks_at(asked))
             risks = dict(zip(scored, found.tolist(), strict=True))
             for place in asked:
                 row, node, parent = place
@@ -94,7 +118,7 @@ class Verifier:
             children = (node for node, parent in enumerate(draft.tree(row)) if parent == end)
             kept_nodes.append(next((node for node in children if tokens[node] == tokens[0]), 0))
             has_allowance = allowances[row].tokens > sum(verdicts[row].judged)
-            if not kept_nodes[-1] and has_allowance and self._may_judge(tokens[first], tokens[0]):
+            if not kept_nodes[-1] and has_allowance and self._may_judge(tokens[first], tokens[0], allowances[row]):
                 asked.append(index)
         risks = {}
         if asked:
@@ -113,8 +137,9 @@ class Verifier:
             verdict.judged.append(judged)
             verdict.path += [node] if node else []
 
-    def _may_judge(self, drafted: int, chosen: int) -> bool:
-        return drafted != chosen and self.strict_tokens.isdisjoint((drafted, chosen))
+    def _may_judge(self, drafted: int, chosen: int, allowance: Allowance) -> bool:
+        is_strict = (each in self.strict_tokens or each in allowance.stop_tokens for each in (drafted, chosen))
+        return drafted != chosen and not any(is_strict)
 
     def _ruling(self, drafted: int, chosen: int, risks: Sequence[float]) -> Ruling:
         by_rule = zip(risks, self.strict_by_rule, strict=False)

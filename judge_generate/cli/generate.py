@@ -6,44 +6,23 @@ from rich.console import Console
 from rich.text import Text
 from transformers import AutoTokenizer
 
-from ..compat import CausalLM
-from ..decoding.arguments import resolve_rule
-from ..drafters.drafting import Drafting
 from ..evaluation.speed import settings_to_compare, speed_table, time_request, timed_call
-from ..judge.config import check_threshold
 from ..judge.head import Judge
-from ..runtime.optimize import optimize
 from ..tables import one_line, points, with_interval
 from ..tasks.examples import encode_prompt
-from .models import load_drafting, load_model
+from .models import load_judged
 from .stream import JUDGED_STYLE, ColouredStreamer
-
-DEMO_PROMPT = (
-    "A bakery makes 14 trays of rolls, with 12 rolls on each tray. It sells 95 rolls in the morning and 48 in the "
-    "afternoon. How many rolls are left at the end of the day?"
-)
 
 
 def answer_and_time(options: Namespace) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not options.prompt.strip():
         raise ValueError("The prompt is empty. Give the text to answer.")
-    if options.judge_threshold is not None:
-        check_threshold(options.judge_threshold, "--judge-threshold")
-    judge = Judge.from_pretrained(options.judge) if options.judge else None
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model, draft = load_model(options.model, device_map=options.device_map), load_drafting(options)
-    draft.check(model)
-    judge = judge or _bundled_judge(model, draft, options, console)
-    if judge is not None:
-        resolve_rule(judge, None, model, draft)
-        if options.judge_threshold is not None:
-            judge.threshold = options.judge_threshold
-    elif options.shadow:
+    model, draft, judge = load_judged(options)
+    if options.shadow and judge is None:
         raise ValueError("--shadow shows what a judge would keep. Give one with --judge.")
 
-    with console.status("Optimizing the model for this machine"):
-        model = optimize(model)
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
     prompt = encode_prompt(tokenizer, options.prompt)
     settings = settings_to_compare(draft, judge)
     if options.shadow:
@@ -68,18 +47,6 @@ def answer_and_time(options: Namespace) -> None:
         with console.status(f"Timing {name} decoding"):
             timings[name] = [time_request(model, prompt, max_new_tokens=options.max_new_tokens, **settings[name])]
     console.print("\n" + speed_table(timings | {shown: [answer]}))
-
-
-def _bundled_judge(model: CausalLM, drafting: Drafting, options: Namespace, console: Console) -> Judge | None:
-    try:
-        judge = Judge.for_model(model)
-        drafting.check_reads(judge.config.features)
-        return judge
-    except ValueError:
-        if options.judge_threshold:
-            raise
-        console.print("No judge is bundled for this model and drafter, so decoding is lossless. Give one with --judge.")
-        return None
 
 
 def _cost(judge: Judge) -> str:

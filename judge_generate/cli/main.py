@@ -1,21 +1,21 @@
 """Arguments and errors of the command."""
 
 import argparse
-import logging
 import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
-from ..features import FEATURES
+from ..feature_names import FEATURES
 from ..tasks import BUILT_IN
 from ..training.arguments import JudgeTrainingArguments
-from .generate import DEMO_PROMPT
-from .models import DEMO_DRAFT, DEMO_TARGET, HEADS
+from .demo import DEMO_DRAFT, DEMO_PROMPT, DEMO_TARGET
+from .logs import show_logs
 
-# Named, so that decoding never imports what training needs.
+# Named, so that each imports only what it needs.
 COMMANDS = {
     "demo": "generate:answer_and_time",
     "generate": "generate:answer_and_time",
+    "serve": "serve:serve",
     "mine": "train:mine",
     "train": "train:train",
     "check": "check:check",
@@ -70,7 +70,9 @@ def _add_models(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--assistant-model", "--draft", help=f"its draft (default for the default target: {DEMO_DRAFT})"
     )
-    command.add_argument("--draft-kind", choices=[*HEADS, "dflash"], help="if the draft is no language model")
+    command.add_argument(
+        "--draft-kind", choices=["eagle", "medusa", "dflash"], help="if the draft is no language model"
+    )
     command.add_argument("--prompt-lookup-num-tokens", type=positive_integer, help="copy so many from the text")
     command.add_argument("--assistant-early-exit", type=positive_integer, help="draft with so many of its own layers")
     command.add_argument("--use-mtp", action="store_true", help="draft with its multi-token-prediction layers")
@@ -84,11 +86,18 @@ def _add_decoding(commands: Any) -> None:
 
     generate = commands.add_parser("generate", help="the same for your own prompt and models")
     generate.add_argument("prompt")
-    _add_models(generate)
-    generate.add_argument("--judge", help="a Hub id or a folder (default: the bundled one, or else lossless)")
 
-    for command in (demo, generate):
+    serve = commands.add_parser("serve", help="start transformers' OpenAI-compatible server, with a judge")
+    serve.add_argument("--host", default="127.0.0.1", help="it has no authentication (default: %(default)s)")
+    serve.add_argument("--port", type=positive_integer, default=8000, help="(default: %(default)s)")
+    serve.add_argument("--num-assistant-tokens", type=positive_integer, help="fix the window")
+
+    for command in (generate, serve):
+        _add_models(command)
+        command.add_argument("--judge", help="a Hub id or a folder (default: the bundled one, or else lossless)")
+    for command in (demo, generate, serve):
         command.add_argument("--judge-threshold", type=float, help="override the judge's own; 0 is lossless")
+    for command in (demo, generate):
         command.add_argument("--max-new-tokens", type=positive_integer, default=256, help="(default: %(default)s)")
         command.add_argument("--trace", action="store_true", help="then show each mismatch, with the judge's risk")
         command.add_argument("--shadow", action="store_true", help="decode losslessly, and trace what it would keep")
@@ -176,7 +185,7 @@ def _add_training(command: argparse.ArgumentParser, fits: bool) -> None:
     command.add_argument("--skip-wrong-answers", action="store_true", help="mine only what the target gets right")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = build_parser()
     options = parser.parse_args(argv)
     if options.command != "convert" and getattr(options, "assistant_model", "") is None:
@@ -186,8 +195,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             if options.model != DEMO_TARGET:
                 parser.error("--model needs --assistant-model, a small model with the same tokenizer")
             options.assistant_model = DEMO_DRAFT
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("judge_generate").setLevel(logging.INFO)
+    return options
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options, parser = parse_options(argv), argparse.ArgumentParser()
+    show_logs()
     try:
         pkgutil.resolve_name(f"{__package__}.{COMMANDS[options.command]}")(options)
     except ModuleNotFoundError as error:

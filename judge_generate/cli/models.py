@@ -1,5 +1,6 @@
 """Loads the models that a command names."""
 
+import logging
 from argparse import Namespace
 from typing import Any
 
@@ -8,15 +9,18 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 
 from .. import compat
 from ..compat import CausalLM
+from ..decoding.arguments import resolve_rule
 from ..drafters.drafting import STOCK_ARGUMENTS, Drafting
 from ..drafters.eagle_head import EagleHead
 from ..drafters.heads import Head
 from ..drafters.medusa import MedusaHead
 from ..drafters.pairs import check_tokenizers, own_tokenizer
+from ..judge.config import check_threshold
+from ..judge.head import Judge
 from ..runtime.optimize import optimize
 
-DEMO_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DEMO_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+logger = logging.getLogger(__name__)
+
 HEADS: dict[str, type[Head]] = {"eagle": EagleHead, "medusa": MedusaHead}
 
 
@@ -40,6 +44,37 @@ def load_pair(options: Namespace) -> tuple[CausalLM, Drafting]:
     """The target and its drafter, optimized."""
     drafting = load_drafting(options)
     return optimize(load_model(options.model, device_map=options.device_map)), drafting
+
+
+def load_judged(options: Namespace) -> tuple[CausalLM, Drafting, Judge | None]:
+    """The pair, and the judge that was named or else the bundled one. It is checked before the target is optimized."""
+    judge = read_judge(options)
+    model, drafting = load_model(options.model, device_map=options.device_map), load_drafting(options)
+    drafting.check(model)
+    if (judge := judge or _bundled_judge(model, drafting, options)) is not None:
+        resolve_rule(judge, None, model, drafting)
+        if options.judge_threshold is not None:
+            judge.threshold = options.judge_threshold
+    logger.info("Optimizing the model for this machine.")
+    return optimize(model), drafting, judge
+
+
+def read_judge(options: Namespace) -> Judge | None:
+    if options.judge_threshold is not None:
+        check_threshold(options.judge_threshold, "--judge-threshold")
+    return Judge.from_pretrained(options.judge) if options.judge else None
+
+
+def _bundled_judge(model: CausalLM, drafting: Drafting, options: Namespace) -> Judge | None:
+    try:
+        judge = Judge.for_model(model)
+        drafting.check_reads(judge.config.features)
+        return judge
+    except ValueError:
+        if options.judge_threshold:
+            raise
+        logger.warning("No judge is bundled for this model and drafter, so decoding is lossless. See --judge.")
+        return None
 
 
 def read_pair(options: Namespace) -> tuple[Any, list[Any]]:

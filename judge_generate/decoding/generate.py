@@ -14,9 +14,9 @@ from ..compat import CausalLM
 from ..drafters.pairs import own_tokenizer
 from .arguments import callers_cache, checked_config, fixed_window, resolve_drafting, resolve_rule
 from .call import Call
+from .hook import KEYWORDS
 
 POSITIONAL_NAMES = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
-KEYWORDS = ("judge", "judge_threshold", "judge_guards", "judge_shadow")
 
 
 def generate(model: CausalLM, *args: Any, **kwargs: Any) -> Any:

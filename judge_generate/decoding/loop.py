@@ -1,6 +1,5 @@
 """The one decoding loop. `generate`, mining and evaluation all run their rows through it."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
@@ -148,12 +147,9 @@ class Decoder:
         )
 
     def _allowance(self, row: Row) -> Allowance:
-        run_length, cap = self.guards.repeat_length, self.guards.max_judged_tokens
-        before_round = row.tokens[: row.rounds[-1].start] if self.is_in_pieces else row.tokens
-        if not self.rules or (run_length and row.repeats.sees_loop(before_round, row.prompt_length, run_length)):
+        if not self.rules:
             return Allowance(0.0, 0)
-        tokens = math.inf if cap is None else cap - len(row.would_keep if row.shadow else row.judged)
-        return Allowance(0.0 if row.shadow else row.threshold, tokens, row.rule)
+        return row.allowance(self.guards, row.tokens[: row.rounds[-1].start] if self.is_in_pieces else row.tokens)
 
     def _emit_verdicts(self, verdicts: list[Verdict]) -> None:
         for row, verdict in zip(self.rows, verdicts, strict=True):

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..acceptance.guards import RepeatWatch
-from ..acceptance.verdicts import Ruling
+from ..acceptance.guards import Guards, RepeatWatch
+from ..acceptance.verdicts import Allowance, Ruling
 from .trace import Origin, Trace, TracedToken
+
+COUNTS = ("rounds", "drafted", "accepted", "judged", "new_tokens")
 
 
 class Round(NamedTuple):
@@ -45,8 +47,7 @@ class JudgeStats:
 
     @classmethod
     def total(cls, rows: Sequence["JudgeStats"]) -> "JudgeStats":
-        counts = ("rounds", "drafted", "accepted", "judged", "new_tokens", "would_keep")
-        sums = {name: sum(getattr(row, name) for row in rows) for name in counts}
+        sums = {name: sum(getattr(row, name) for row in rows) for name in (*COUNTS, "would_keep")}
         positions = sorted({position for row in rows for position in row.judged_positions})
         tokens = rows[0].tokens if len(rows) == 1 else ()
         return cls(**sums, judged_positions=tuple(positions), tokens=tokens, rows=tuple(rows))
@@ -97,6 +98,14 @@ class Row:
         self.rulings = {index: ruling for index, ruling in self.rulings.items() if index < length}
         self.judged = {index for index in self.judged if index < length}
         self.repeats = RepeatWatch()
+
+    def allowance(self, guards: Guards, before_round: list[int]) -> Allowance:
+        """What the guards leave to its rule."""
+        run_length, cap = guards.repeat_length, guards.max_judged_tokens
+        if run_length and self.repeats.sees_loop(before_round, self.prompt_length, run_length):
+            return Allowance(0.0, 0)
+        tokens = math.inf if cap is None else cap - len(self.would_keep if self.shadow else self.judged)
+        return Allowance(0.0 if self.shadow else self.threshold, tokens, self.rule)
 
     @property
     def response(self) -> list[int]:

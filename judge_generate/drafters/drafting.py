@@ -8,7 +8,7 @@ from torch import nn
 
 from .. import compat
 from ..compat import CausalLM
-from ..features import DRAFT_FEATURES, DRAFT_SIGNALS
+from ..feature_names import DRAFT_FEATURES, DRAFT_SIGNALS, TRAIN_TARGET_ONLY
 from ..judge.identity import ModelIdentity
 from ..runtime.optimize import arithmetic
 from ..runtime.support import takes_trees
@@ -157,8 +157,8 @@ class Drafting:
         """Whether this drafter gives what a judge or a rule reads."""
         if missing := sorted(DRAFT_FEATURES.intersection(features) - self.gives):
             raise ValueError(
-                f"This judge reads the draft's {' and '.join(missing)}. {self.name} gives none. Train a target-only "
-                'judge, with `features=["target_state", "margin", "rank", "entropy"]`, or use a rule such as Margin(1).'
+                f"This judge reads the draft's {' and '.join(missing)}. {self.name} gives none. {TRAIN_TARGET_ONLY}, "
+                "or use a rule such as Margin(1)."
             )
 
     def drafter(self, model: CausalLM, slots: int, window: int | None = None) -> Drafter:

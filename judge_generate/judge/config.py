@@ -5,7 +5,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from ..features import check_feature_names
+from ..feature_names import check_feature_names
 from ..storage import read_versioned, write_versioned
 from .calibration import Calibration
 from .identity import ModelIdentity

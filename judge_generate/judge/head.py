@@ -15,10 +15,11 @@ from huggingface_hub import HfApi
 from torch import Tensor, nn
 
 from ..compat import CausalLM
-from ..features import DRAFT_SIGNALS
+from ..feature_names import DRAFT_SIGNALS
 from ..storage import write_atomically
 from .card import is_edited, write_card
 from .config import JudgeConfig, check_threshold
+from .custom_generate import write_custom_generate
 from .files import BUNDLED, CARD, CONFIG, WEIGHTS, locate, read_weights
 from .hub import open_repository
 from .identity import ModelIdentity
@@ -123,7 +124,7 @@ class Judge(nn.Module):
         draft_id: str | None = None,
         card: str | PathLike[str] | None = None,
     ) -> str:
-        """Upload the config, the weights and a card in one commit, and return the repository's address.
+        """Upload the config, the weights, a card and a `custom_generate` file in one commit. Returns the address.
 
         Models that were loaded from folders are named without their paths; `target_id` and `draft_id` give their Hub
         ids. `card` is a file to use in place of the generated card, unless it is a generated one itself.
@@ -140,6 +141,7 @@ class Judge(nn.Module):
             if card is not None and is_edited(Path(card)):
                 shutil.copyfile(card, folder / CARD)
             self._save(folder, replace(self.config, target=target, draft=draft), url.repo_id)
+            write_custom_generate(folder, url.repo_id)
             api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message=commit_message)
         return str(url)
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,12 +29,17 @@ class ModelIdentity:
 
     @classmethod
     def of(cls, model: CausalLM) -> "ModelIdentity":
-        config = compat.text_config(model)
         # Quantisers and optimize() leave embeddings and norms alone.
         norms = [module for module in model.modules() if _is_norm(module)]
         sampled = [model.get_input_embeddings(), *norms[:1], *norms[len(norms) // 2 :][:1], *norms[-1:]]
+        unweighed = cls.of_config(model.name_or_path, compat.text_config(model))
+        return replace(unweighed, fingerprint=fingerprint_of(map(_weight, sampled)))
+
+    @classmethod
+    def of_config(cls, name: str, config: Any) -> "ModelIdentity":
+        """Its shape alone."""
         sizes = config.hidden_size, config.num_hidden_layers, config.vocab_size
-        return cls(full_name(model.name_or_path), config.model_type, *sizes, fingerprint_of(map(_weight, sampled)))
+        return cls(full_name(name), config.model_type, *sizes, [])
 
     @property
     def hub_id(self) -> str | None:
@@ -51,11 +57,13 @@ class ModelIdentity:
         return replace(self, name=hub_id or self.hub_id or f"./{PureWindowsPath(self.name).name or 'model'}")
 
     def is_same_model(self, other: "ModelIdentity") -> bool:
-        return (
-            self.shape == other.shape
-            and len(self.fingerprint) == len(other.fingerprint)
-            and torch.allclose(torch.tensor(self.fingerprint), torch.tensor(other.fingerprint), TOLERANCE, 1e-7)
-        )
+        return self.shape == other.shape and _is_close(self.fingerprint, other.fingerprint)
+
+    def has_its_norms(self, model: nn.Module, only_the_last: bool) -> bool:
+        """For another engine's copy of the model, which orders its layers in its own way and shards its embedding."""
+        found = [fingerprint_of([_weight(each)]) for each in model.modules() if _is_norm(each)]
+        sampled = [self.fingerprint[start : start + SAMPLES] for start in range(SAMPLES, 4 * SAMPLES, SAMPLES)]
+        return all(any(_is_close(own, each) for each in found) for own in sampled[-1 if only_the_last else 0 :])
 
     def __str__(self) -> str:
         return f"{self.name or 'an unnamed model'} ({self.shape})"
@@ -70,6 +78,10 @@ def fingerprint_of(weights: Iterable[Tensor]) -> list[float]:
     # An odd stride visits many columns of a matrix, not one.
     samples = (each.detach().flatten()[:: each.numel() // SAMPLES | 1][:SAMPLES] for each in weights)
     return [float(f"{value:.6g}") for each in samples for value in each.float().tolist()]
+
+
+def _is_close(first: list[float], second: list[float]) -> bool:
+    return len(first) == len(second) and torch.allclose(torch.tensor(first), torch.tensor(second), TOLERANCE, 1e-7)
 
 
 def _is_norm(module: nn.Module) -> bool:

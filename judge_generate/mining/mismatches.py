@@ -6,7 +6,8 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ..features import FEATURES, TARGET_FEATURES, Mismatches
+from ..feature_names import FEATURES, TARGET_FEATURES
+from ..features import Mismatches
 from ..runtime.forks import walk
 from ..runtime.runner import Runner
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from os import PathLike
 
-from ..features import check_feature_names
+from ..feature_names import check_feature_names
 
 
 @dataclass

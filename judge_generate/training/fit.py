@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..features import SIGNALS, STATES, TARGET_SIGNALS
+from ..feature_names import SIGNALS, STATES, TARGET_SIGNALS
 from .figures import figures, threshold_at_recall
 from .labels import Labels
 

@@ -14,7 +14,7 @@ from ..decoding.loop import Decoder
 from ..drafters.drafting import Drafting
 from ..evaluation.evaluator import Data, Evaluator
 from ..evaluation.report import Report
-from ..features import DRAFT_FEATURES
+from ..feature_names import DRAFT_FEATURES
 from ..judge.calibration import Calibration
 from ..judge.config import JudgeConfig
 from ..judge.head import Judge

@@ -7,7 +7,8 @@ from benchmark_rows import load_rows
 from transformers import AutoTokenizer
 
 from judge_generate import Evaluator, optimize
-from judge_generate.cli.models import DEMO_DRAFT, DEMO_TARGET, load_model
+from judge_generate.cli.demo import DEMO_DRAFT, DEMO_TARGET
+from judge_generate.cli.models import load_model
 from judge_generate.mining.processes import processes
 from judge_generate.storage import read_json, write_json
 

@@ -21,16 +21,16 @@ TEST_ARTICLES = 100
 class Benchmark(NamedTuple):
     task: str
     prompts: int
-    batch_size: int = 12  # long prompts need a smaller one, for their caches
+    batch_size: int = 24  # long prompts need a smaller one, for their caches
 
 
 OTHERS = {
     "mmlu": Benchmark("mmlu", 120),
     "mbpp": Benchmark("mbpp", 60),
-    "dolly": Benchmark("open_ended", 48, 8),
-    "cnn_dailymail": Benchmark("cnn_dailymail", 32, 5),
+    "dolly": Benchmark("open_ended", 48, 16),
+    "cnn_dailymail": Benchmark("cnn_dailymail", 32, 8),
     "math500": Benchmark("math500", 48),
-    "livecodebench": Benchmark("livecodebench", 16, 6),
+    "livecodebench": Benchmark("livecodebench", 16, 8),
 }
 
 
@@ -68,7 +68,7 @@ def evaluate(bench, evaluator, rows, name, free_rules, timed_prompts=0):
 
 def report_on(bench, name):
     reports = map(Report.load, sorted(bench.folder.glob("reports/*.json")))
-    return max((each for each in reports if each.rows == name), key=lambda each: each.prompts)
+    return max((each for each in reports if each.rows == name), key=lambda each: each.prompts, default=None)
 
 
 def gsm8k(bench, timed_prompts=0):
@@ -102,6 +102,9 @@ def gsm8k(bench, timed_prompts=0):
 def others(bench):
     best_rule = bench.load("gsm8k")["best_free_rule"]
     for name, benchmark in OTHERS.items():
+        # Outcomes are not shared between kernels, so another kind of machine would decode it all again.
+        if (report := report_on(bench, name)) and report.prompts >= benchmark.prompts:
+            continue
         evaluator = bench.evaluator(benchmark.task, batch_size=benchmark.batch_size)
         evaluate(bench, evaluator, sample(bench, name), name, [best_rule])
 

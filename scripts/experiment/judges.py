@@ -3,7 +3,7 @@
 from benchmark_rows import ON_THE_HUB
 
 from judge_generate import AutoJudgeTrainer, Judge, JudgeTrainingArguments, SelfJudgeTrainer
-from judge_generate.features import SIGNALS
+from judge_generate.feature_names import SIGNALS
 
 from .bench import MBPP_TEST_IDS
 

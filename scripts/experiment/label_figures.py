@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GroupKFold
 
 from judge_generate.evaluation.intervals import bootstrap
-from judge_generate.features import FEATURES, SIGNALS, STATES
+from judge_generate.feature_names import FEATURES, SIGNALS, STATES
 from judge_generate.mining.store import LabelStore
 from judge_generate.training.labels import gather_labels
 

@@ -71,6 +71,7 @@ def measure(bench):
     prompts = list(comparison.prompts)
     results = run(comparison, {"AutoJudge": shadow.at(chosen["matched"]["AutoJudge"])})
 
+    comparison.run(prompts, [shadow])
     [threshold] = thresholds_keeping([SHARE_WITH_A_BUDGET], comparison, prompts, shadow)
     outcomes = [each for _, each in comparison.pairs(prompts, shadow)]
     budget = matching_budget(outcomes, threshold, replayed_pace(outcomes, chosen["matched"]["AutoJudge"]))

@@ -1,0 +1,1 @@
+"""Other engines that decode with a judge."""
