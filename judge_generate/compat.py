@@ -1,7 +1,9 @@
 """Every private or undocumented transformers name that we use."""
 
+import copy
 import inspect
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +25,13 @@ SharedCacheCandidateGenerator = candidate_generator.SinglePositionMultiTokenCand
 
 def text_config(model: CausalLM) -> Any:
     return model.config.get_text_config(decoder=True)
+
+
+def save_from_any_process(model: CausalLM, folder: Path) -> None:
+    """`save_pretrained` writes nothing in any process of a distributed run but the first."""
+    alias = copy.copy(model)
+    alias.should_save_on_this_rank = lambda is_main_process: True
+    alias.save_pretrained(folder)
 
 
 def context_length(model: CausalLM) -> int:

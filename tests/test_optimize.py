@@ -7,7 +7,7 @@ import torch
 from tiny import greedy, judged, random_prompt, tiny_model, tiny_pair, uncached
 from transformers import AutoModelForCausalLM
 
-from judge_generate import Exact, optimize
+from judge_generate import Exact, compat, optimize
 from judge_generate.runtime import export, kernels, machine
 from judge_generate.runtime.cache import PreallocatedLayer
 from judge_generate.runtime.choose import draft_runner
@@ -182,3 +182,12 @@ def test_a_draft_that_cannot_be_exported_still_drafts(monkeypatch, tmp_path, cap
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
     assert not isinstance(draft_runner(draft, 1), OnnxRunner)
     assert judged(model, draft, PROMPT, Exact(), max_length=30).sequences[0].tolist() == greedy(model, PROMPT, 30)
+
+
+def test_a_draft_is_saved_for_export_in_every_process(pair, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
+    pair[1].save_pretrained(tmp_path / "stock")
+    compat.save_from_any_process(pair[1], tmp_path / "ours")
+    assert not any((tmp_path / "stock").iterdir())
+    assert {"config.json", "model.safetensors"} <= {each.name for each in (tmp_path / "ours").iterdir()}

@@ -64,7 +64,7 @@ def _build(model: CausalLM) -> Path:
 
 def _run_builder(builder: Path, model: CausalLM, scratch: Path) -> None:
     # The weights in memory count, not those that the model's name points to.
-    model.save_pretrained(scratch / "model")
+    compat.save_from_any_process(model, scratch / "model")
     # The builder insists on a tokenizer, which leaves no trace in the graph.
     placeholder = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     PreTrainedTokenizerFast(tokenizer_object=placeholder).save_pretrained(scratch / "model")

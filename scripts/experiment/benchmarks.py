@@ -21,13 +21,13 @@ TEST_ARTICLES = 100
 class Benchmark(NamedTuple):
     task: str
     prompts: int
-    batch_size: int = 24  # long prompts need a smaller one, for their caches
+    batch_size: int = 16  # long prompts need a smaller one, for their caches
 
 
 OTHERS = {
     "mmlu": Benchmark("mmlu", 120),
     "mbpp": Benchmark("mbpp", 60),
-    "dolly": Benchmark("open_ended", 48, 16),
+    "dolly": Benchmark("open_ended", 48, 12),
     "cnn_dailymail": Benchmark("cnn_dailymail", 32, 8),
     "math500": Benchmark("math500", 48),
     "livecodebench": Benchmark("livecodebench", 16, 8),
