@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 import torch
 from hub_server import Hub
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 from hypothesis import settings
 from tiny import tiny_pair, tiny_tokenizer
 from transformers import dynamic_module_utils
@@ -57,6 +57,8 @@ def hub(tmp_path, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # it remembers the first endpoint
         monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
         monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
         monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)

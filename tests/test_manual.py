@@ -41,13 +41,15 @@ def questions(split, count):
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     """Its responses are short, and end in a 7 about half of the time."""
-    model, tokenizer, folder = tiny_model(eos_token_id=EOS), tiny_tokenizer(), tmp_path_factory.mktemp("stand-ins")
+    model, tokenizer, folder = tiny_model(eos_token_id=EOS), tiny_tokenizer("<eos>"), tmp_path_factory.mktemp("stand-ins")
     with torch.no_grad():
+        # Only a 7 or a 9 writes to the state's first column, which calls for the end.
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight[0] = layer.mlp.down_proj.weight[0] = 0
         model.model.embed_tokens.weight[:, 0] = 0
         model.model.embed_tokens.weight[[7, 9], 0] = 100
         model.lm_head.weight[EOS] = 10 * torch.eye(32)[0]
-        model.lm_head.weight[[7, 9]] *= 1.5
-    tokenizer.add_special_tokens({"eos_token": str(EOS)})
+        model.lm_head.weight[9] = -model.lm_head.weight[7].mul_(1.6)
     tokenizer.chat_template = "{% for each in messages %}{{ each.content }} {% endfor %}"
     draft = perturbed(model, 0.03)
     for name, saved in [("target", model), ("target", tokenizer), ("draft", draft)]:
@@ -107,7 +109,7 @@ def test_tensorrt_llms_rule_is_exported_only_when_certified(names):
     rule, tokenizer, held_out = names["rule"], names["tokenizer"], questions("more", 60)
     with pytest.raises(ValueError, match="Nothing was certified"):
         rule.speculative_config(names["result"], tokenizer)
-    result = names["evaluator"].calibrate(rule, held_out, 0.5, thresholds=[0.01, 0.02])
+    result = names["evaluator"].calibrate(rule, held_out, 0.1, thresholds=[0.01, 0.02])
     with pytest.raises(ValueError, match="this tokenizer lacks"):
         rule.speculative_config(result, tokenizer)
     tokenizer.add_tokens(["<think>", "</think>"])
@@ -118,7 +120,7 @@ def test_tensorrt_llms_rule_is_exported_only_when_certified(names):
 
 def test_the_evaluation_harness_scores_the_judged_text(names):
     pytest.importorskip("lm_eval")
-    model, tokenizer, rows = names["model"], names["tokenizer"], questions("harness", 8)
+    model, tokenizer, rows = names["model"], names["tokenizer"], questions("harness", 24)
     outputs = [
         judged(model, names["draft"], tokenizer.encode(row["question"]), names["judge"], max_new_tokens=12)
         for row in rows
@@ -175,5 +177,5 @@ def test_a_notebook_runs_from_top_to_bottom(stand_ins, path, capsys):
         if cell.cell_type == "code":
             exec(TransformerManager().transform_cell(cell.source), names)
         if "parameters" in cell.metadata.get("tags", ()):
-            names |= dict(PROMPTS=8, TIMED_PROMPTS=1, TRAINING_PROMPTS=30, HELD_OUT_PROMPTS=12, REPO_ID="org/mine")
+            names |= dict(PROMPTS=8, TIMED_PROMPTS=1, TRAINING_PROMPTS=48, HELD_OUT_PROMPTS=12, REPO_ID="org/mine")
     assert re.search("tokens a round|org/mine", capsys.readouterr().out) or "svg" in names["page"]

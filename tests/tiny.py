@@ -64,11 +64,12 @@ def tiny_pair(architecture="llama", seed=0, **overrides):
     return model, perturbed(model)
 
 
-def tiny_tokenizer():
+def tiny_tokenizer(eos_token=None):
     """Token `i` is the word `i`."""
-    words = Tokenizer(models.WordLevel({str(i): i for i in range(VOCAB)}, unk_token="0"))
+    names = {EOS: eos_token} if eos_token else {}
+    words = Tokenizer(models.WordLevel({names.get(i, str(i)): i for i in range(VOCAB)}, unk_token="0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=words)
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token=eos_token)
 
 
 def character_tokenizer():
