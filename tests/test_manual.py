@@ -41,7 +41,11 @@ def questions(split, count):
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     """Its responses are short, and end in a 7 about half of the time."""
-    model, tokenizer, folder = tiny_model(eos_token_id=EOS), tiny_tokenizer("<eos>"), tmp_path_factory.mktemp("stand-ins")
+    model, tokenizer, folder = (
+        tiny_model(eos_token_id=EOS),
+        tiny_tokenizer("<eos>"),
+        tmp_path_factory.mktemp("stand-ins"),
+    )
     with torch.no_grad():
         # Only a 7 or a 9 writes to the state's first column, which calls for the end.
         for layer in model.model.layers:

@@ -13,6 +13,7 @@ from judge_generate.mining.processes import processes
 from judge_generate.storage import read_json, write_json
 
 WINDOW = 8
+LARGER_DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MBPP_TEST_IDS = range(11, 511)
 
 

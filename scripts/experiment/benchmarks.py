@@ -67,7 +67,7 @@ def evaluate(bench, evaluator, rows, name, free_rules, timed_prompts=0):
 
 
 def report_on(bench, name):
-    reports = map(Report.load, sorted(bench.folder.glob("reports/*.json")))
+    reports = map(Report.load, sorted(bench.folder.rglob("reports/*.json")))
     return max((each for each in reports if each.rows == name), key=lambda each: each.prompts, default=None)
 
 

@@ -2,6 +2,7 @@
 
 import os
 
+from judge_generate import Calibration
 from judge_generate.judge.files import BUNDLED
 
 from . import judges
@@ -14,6 +15,8 @@ def bundle(bench):
     for family, threshold in bench.load("thresholds")["bundled"].items():
         judge = judges.load(bench, NAMES[family])
         judge.threshold = threshold
+        if family == "AutoJudge":
+            judge.config.calibration = Calibration(**bench.load("calibrations")[0])
         for report in (report_on(bench, name) for name in ("gsm8k", *OTHERS)):
             for name, row in report.settings.items():
                 if row["family"] == family:

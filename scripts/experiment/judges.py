@@ -28,8 +28,9 @@ def short_sums(bench):
 
 
 def maths_arguments(output_dir, **changes):
-    settings = {"max_new_tokens": 200, "batch_size": 12, "skip_wrong_answers": True, "skip_longer_than": 100} | changes
-    return JudgeTrainingArguments(output_dir, features=FEATURES, dataset_names=["openai/gsm8k"], **settings)
+    settings = {"max_new_tokens": 200, "batch_size": 12, "skip_wrong_answers": True, "skip_longer_than": 100}
+    settings |= {"features": FEATURES, "dataset_names": ["openai/gsm8k"]}
+    return JudgeTrainingArguments(output_dir, **settings | changes)
 
 
 def maths_trainer(bench):

@@ -11,11 +11,10 @@ from judge_generate.evaluation.calibration import thresholds_keeping
 from judge_generate.evaluation.costs import count_rounds
 from judge_generate.evaluation.summary import summarise
 
-from .bench import WINDOW
+from .bench import LARGER_DRAFT, WINDOW
 from .thresholds import contenders, replayed_pace, training_rows
 
 ROWS = 64
-LARGER_DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SHARE_WITH_A_BUDGET = 0.7  # of the mismatches lie under the threshold. The budget takes back the surplus.
 
 
