@@ -1,6 +1,6 @@
 """The plug-in in vLLM's real runner, sampler and kernels. Without a GPU, Triton's interpreter runs those.
 
-A tiny transformers pair stands in for the engine's models. docs/serving.md says how to get vLLM for this.
+A tiny transformers pair stands in for the engine's models.
 """
 
 import os
@@ -203,17 +203,22 @@ def test_sampling_is_lossless_at_threshold_0_and_a_judge_keeps_nothing_that_top_
     monkeypatch.setattr(topk_topp_sampler, "apply_top_k_top_p_cpu", topk_topp_sampler.apply_top_k_top_p_pytorch)
     prompt = random_prompt(5)
 
-    def ranks(threshold, requests):
+    def sample(threshold, requests):
         each = [{"temperature": 0.8, "top_k": 3, "seed": seed} for seed in range(requests)]
-        texts = Engine(configure({"threshold": threshold}), *pair).generate([prompt] * requests, 6, each)
+        engine = Engine(configure({"threshold": threshold}), *pair)
+        texts = engine.generate([prompt] * requests, 6, each)
+        assert bool(engine.runner.rejection_sampler.rounds.totals["judged"]) == bool(threshold)
         tops = [uncached(pair[0], text)[0][len(prompt) - 1 : -1].topk(3) for text in texts]
         found = torch.cat(
             [top.indices == torch.tensor(text[len(prompt) :])[:, None] for top, text in zip(tops, texts, strict=True)]
         )
         assert found.any(-1).all()
-        return chisquare(found.sum(0), sum((top.values.double() / 0.8).softmax(-1).sum(0) for top in tops)).pvalue
+        return found.sum(0), torch.cat([top.values.double() for top in tops])
 
-    assert ranks(0, PLACES) > 0.01 > ranks(1, PLACES)
+    sample(1, 16)
+    counts, logits = sample(0, PLACES)
+    right, too_cold = (chisquare(counts, (logits / each).softmax(-1).sum(0)).pvalue for each in (0.8, 0.4))
+    assert right > 0.01 > too_cold
 
 
 def test_it_is_inert_unless_asked_for(configure, monkeypatch):
