@@ -40,7 +40,7 @@ class Bench:
         return list(load_rows(name, self.data))
 
     def evaluator(self, task, draft=DEMO_DRAFT, folder="", **options):
-        options = {"batch_size": 16, "num_assistant_tokens": WINDOW} | options
+        options = {"batch_size": 12, "num_assistant_tokens": WINDOW} | options
         return Evaluator(*self.models(draft), task, output_dir=self.folder / folder, **options)
 
     def save(self, name, result):

@@ -21,16 +21,16 @@ TEST_ARTICLES = 100
 class Benchmark(NamedTuple):
     task: str
     prompts: int
-    batch_size: int = 16  # long prompts need a smaller one, for their caches
+    batch_size: int = 12  # long prompts need a smaller one, for their caches
 
 
 OTHERS = {
-    "mmlu": Benchmark("mmlu", 120),
-    "mbpp": Benchmark("mbpp", 60),
-    "dolly": Benchmark("open_ended", 48, 12),
-    "cnn_dailymail": Benchmark("cnn_dailymail", 32, 8),
-    "math500": Benchmark("math500", 48),
-    "livecodebench": Benchmark("livecodebench", 16, 8),
+    "mmlu": Benchmark("mmlu", 96),
+    "mbpp": Benchmark("mbpp", 48),
+    "dolly": Benchmark("open_ended", 32),
+    "cnn_dailymail": Benchmark("cnn_dailymail", 20, 6),
+    "math500": Benchmark("math500", 32),
+    "livecodebench": Benchmark("livecodebench", 10, 8),
 }
 
 
@@ -49,21 +49,14 @@ def sample(bench, name):
     return rows[: OTHERS[name].prompts]
 
 
-def evaluate(bench, evaluator, rows, name, free_rules, timed_prompts=0):
-    """Each judge runs at the threshold that matches the free rules, and at the one that it is bundled with."""
-    chosen = bench.load("thresholds")
-    trained = {family: contenders(bench)[family] for family in chosen["bundled"]}
+def evaluate(bench, evaluator, rows, name, rules, thresholds, timed_prompts=0):
+    trained = {family: contenders(bench)[family] for family in thresholds}
+    rules = [FREE_RULES[family](threshold) for family, threshold in rules.items()]
     report = evaluator.evaluate(
-        rows,
-        trained,
-        rules=[FREE_RULES[each](chosen["matched"][each]) for each in free_rules],
-        thresholds={each: [chosen["bundled"][each], chosen["matched"][each]] for each in trained},
-        timed_prompts=timed_prompts,
-        name=name,
+        rows, trained, rules=rules, thresholds=thresholds, timed_prompts=timed_prompts, name=name
     )
     if bench.is_main:
         print(report, flush=True)
-    return report
 
 
 def report_on(bench, name):
@@ -72,10 +65,13 @@ def report_on(bench, name):
 
 
 def gsm8k(bench, timed_prompts=0):
+    """Each judge runs at the threshold that matches the free rules, and at the one that it is bundled with."""
     evaluator, rows = bench.evaluator("gsm8k"), bench.rows("gsm8k_test")[:GSM8K_PROMPTS]
-    evaluate(bench, evaluator, rows, "gsm8k", FREE_RULES, timed_prompts)
+    matched, bundled = (bench.load("thresholds")[each] for each in ("matched", "bundled"))
+    thresholds = {name: [threshold, matched[name]] for name, threshold in bundled.items()}
+    evaluate(bench, evaluator, rows, "gsm8k", {name: matched[name] for name in FREE_RULES}, thresholds, timed_prompts)
 
-    comparison, matched = evaluator.comparison(rows), bench.load("thresholds")["matched"]
+    comparison = evaluator.comparison(rows)
     comparison.store.refresh()
     lost = {
         name: np.array(drops(comparison.pairs(list(comparison.prompts), evaluator.setting(judge, matched[name]))))
@@ -100,13 +96,16 @@ def gsm8k(bench, timed_prompts=0):
 
 
 def others(bench):
-    best_rule = bench.load("gsm8k")["best_free_rule"]
+    """The judges as they are bundled, and the best free rule at the same tokens a round."""
+    chosen, best_rule = bench.load("thresholds"), bench.load("gsm8k")["best_free_rule"]
+    rules = {best_rule: (chosen["matched"] | chosen["matched_to_bundled"])[best_rule]}
+    thresholds = {name: [threshold] for name, threshold in chosen["bundled"].items()}
     for name, benchmark in OTHERS.items():
         # Outcomes are not shared between kernels, so another kind of machine would decode it all again.
         if (report := report_on(bench, name)) and report.prompts >= benchmark.prompts:
             continue
         evaluator = bench.evaluator(benchmark.task, batch_size=benchmark.batch_size)
-        evaluate(bench, evaluator, sample(bench, name), name, [best_rule])
+        evaluate(bench, evaluator, sample(bench, name), name, rules, thresholds)
 
 
 def speed(bench):

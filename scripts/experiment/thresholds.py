@@ -73,12 +73,15 @@ def choose(bench):
         name: [{"threshold": each.threshold, **summarise(comparison.pairs(others, each))} for each in ladder]
         for name, ladder in ladders.items()
     }
+    bundled = {name: within_budget(curve) for name, curve in curves.items()}
+    strict_pace = replayed_pace(seen["AutoJudge"], bundled["AutoJudge"])
     bench.save(
         "thresholds",
         {
             "replayed_tokens_per_round": pace,
             "matched": {name: matching(outcomes, pace) for name, outcomes in seen.items()} | {"TopK": 2},
-            "bundled": {name: within_budget(curve) for name, curve in curves.items()},
+            "bundled": bundled,
+            "matched_to_bundled": {name: matching(seen[name], strict_pace) for name in ("Margin", "Divergence")},
             "curves": curves,
         },
     )
