@@ -83,6 +83,20 @@ def accepts_custom_masks(model: CausalLM) -> bool:
     return is_usual and text_config(model)._attn_implementation in ("sdpa", "eager")
 
 
+def with_sdpa_replaced(config: Any, implementation: str) -> Any:
+    """A copy. Eager attention stays, since it may do what SDPA cannot."""
+    config = copy.deepcopy(config)
+    if config._attn_implementation == "sdpa":
+        config._attn_implementation = implementation
+    return config
+
+
+def has_user_hooks(module: torch.nn.Module) -> bool:
+    """transformers has hooks of its own, which record hidden states."""
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return any(getattr(hook, "__name__", None) != "output_capturing_hook" for hook in hooks)
+
+
 def unwrapped(model: CausalLM) -> CausalLM:
     return model.get_input_embeddings.__self__  # a wrapper forwards this method
 

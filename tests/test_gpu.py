@@ -14,6 +14,7 @@ from judge_generate import Exact, JudgeCandidateGenerator, optimize
 from judge_generate.acceptance.judged import JudgeRule
 from judge_generate.decoding.loop import Decoder
 from judge_generate.decoding.rows import Row
+from judge_generate.runtime import fusion, machine
 from judge_generate.runtime.cuda_runner import CAPTURES_ATTRIBUTE
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -85,7 +86,13 @@ def test_graphs_are_reused_until_the_model_changes():
 
 def test_graphs_follow_the_cache_as_it_grows():
     model, draft = (optimize(each.cuda()) for each in tiny_pair())
-    for prompt in (PROMPT, random_prompt(0, 490), random_prompt(1, 1000), PROMPT):
+    for prompt in (
+        PROMPT,
+        *[random_prompt(2, size) for size in (21, 19, 99, 70, 120)],
+        random_prompt(0, 490),
+        random_prompt(1, 1000),
+        PROMPT,
+    ):
         end = len(prompt) + 40
         assert judged(model, draft, prompt, Exact(), max_length=end).sequences[0].tolist() == greedy(model, prompt, end)
 
@@ -124,3 +131,40 @@ def test_the_host_waits_for_the_device_once_a_round():
         del decoder
         gc.collect()  # hands its graphs back to the models
     assert 0 < len(waits) <= len(row.rounds) + 2
+
+
+def compiling_pair(monkeypatch, architecture="llama", dtype=torch.float32):
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "MIN_WEIGHTS", 0)
+        return [optimize(each.to("cuda", dtype)) for each in tiny_pair(architecture)]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gemma3_text", "gpt2"])
+def test_compiled_layers_are_lossless_alone_and_in_a_batch(architecture, monkeypatch):
+    model, draft = compiling_pair(monkeypatch, architecture)
+    for prompts in ([PROMPT], [random_prompt(seed) for seed in range(3)], [random_prompt(1, 20)]):
+        call = dict(max_new_tokens=30, pad_token_id=0, **left_padded(prompts, "cuda"))
+        assert torch.equal(model.generate(**call, assistant_model=draft, judge=Exact()), model.generate(**call))
+    assert getattr(model, CAPTURES_ATTRIBUTE).compiles and replayed_graphs(model)
+
+
+def test_compiled_layers_round_alike_from_the_first_request_on(monkeypatch):
+    model, draft = compiling_pair(monkeypatch, dtype=torch.bfloat16)
+    call = dict(max_new_tokens=30, num_assistant_tokens=4, output_logits=True)
+    first, *later = (torch.cat(judged(model, draft, PROMPT, Exact(), **call).logits) for _ in range(3))
+    assert all(torch.equal(first, each) for each in later)
+    assert getattr(model, CAPTURES_ATTRIBUTE).compiles
+
+
+@pytest.mark.parametrize("fault", ["the compiler fails", "the twin is wrong"])
+def test_layers_that_cannot_be_compiled_run_as_they_are(fault, monkeypatch, caplog):
+    model, draft = compiling_pair(monkeypatch)
+
+    def forward(layer, *args, **kwargs):
+        if fault == "the compiler fails":
+            raise RuntimeError("no C compiler")
+        return -layer.forward(*args, **kwargs)
+
+    monkeypatch.setattr(fusion, "_compiled", lambda: forward)
+    assert judged(model, draft, PROMPT, Exact(), max_length=45).sequences[0].tolist() == greedy(model, PROMPT, 45)
+    assert caplog.text.count("runs without compiled layers") == 2

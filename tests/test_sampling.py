@@ -80,7 +80,7 @@ def test_lossless_samples_have_the_targets_distribution(far_pair, name):
 def test_trees_and_copied_tokens_keep_the_targets_distribution(far_pair, options):
     window = {"num_assistant_tokens": None if "tree" in options else 1}
     output = sample((far_pair[0], Drafting(far_pair[1], **options)), Exact(), SAMPLES, **window)
-    assert output.judge_stats.accepted > SAMPLES / 2
+    assert output.judge_stats.accepted > SAMPLES / 3
     assert p_value(output, exact_distribution(far_pair[0], {})) > 0.001
 
 

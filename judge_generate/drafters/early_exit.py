@@ -11,6 +11,7 @@ from ..runtime.cuda_runner import CAPTURES_ATTRIBUTE
 from ..runtime.onnx_runner import ONNX_ATTRIBUTE
 from ..runtime.prefix import PREFIX_ATTRIBUTE
 from ..runtime.support import ATTENTION_LAYERS
+from ..runtime.twins import layer_stack, shallow_copy
 
 
 def first_layers(model: CausalLM, count: int) -> CausalLM:
@@ -20,8 +21,7 @@ def first_layers(model: CausalLM, count: int) -> CausalLM:
     total = config.num_hidden_layers
     if type(count) is not int or not 1 <= count < total:
         raise ValueError(f"`assistant_early_exit` must be a number of layers from 1 to {total - 1}, got {count!r}.")
-    stacks = (each for each in model.get_decoder().children() if isinstance(each, nn.ModuleList))
-    stack = next((each for each in stacks if len(each) == total), None)
+    stack = layer_stack(model)
     if stack is None:
         raise ValueError(
             f"`assistant_early_exit` finds no list of layers in {type(model).__name__}. Use a draft model."
@@ -51,13 +51,3 @@ def first_layers(model: CausalLM, count: int) -> CausalLM:
     # What `optimize` keeps from call to call is the whole model's.
     vars(draft).update(dict.fromkeys([CAPTURES_ATTRIBUTE, ONNX_ATTRIBUTE, PREFIX_ATTRIBUTE]))
     return draft
-
-
-def shallow_copy(module: Any) -> Any:
-    """With the same weights and children, though its children may be replaced."""
-    twin = copy.copy(module)
-    twin._modules = dict(module._modules)
-    # accelerate wraps `forward` on the instance, still bound to the original.
-    if not any(True for _ in module.parameters(recurse=False)):
-        vars(twin).pop("forward", None)
-    return twin

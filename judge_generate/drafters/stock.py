@@ -20,8 +20,8 @@ from ..runtime.costs import PassCosts
 from ..runtime.runner import fit_vocabulary
 from ..runtime.support import count_weights
 from ..runtime.torch_runner import TorchRunner
+from ..runtime.twins import shallow_copy
 from .base import Drafter, Order
-from .early_exit import shallow_copy
 from .heads import Borrowed, seconds_for_weights
 
 # They draft greedily and see no processor, since the loop does the sampling and sets the length.

@@ -85,15 +85,16 @@ class SlotLayer(CacheLayerMixin):
     def _write(self, index: int, new: Tensor) -> Tensor:
         plan = self.plan
         end = plan.longest + new.shape[2]
-        self.buffers[index] = with_room(self.buffers[index], end)
-        rows = self.buffers[index][plan.slots, :, :end]
+        if end > self.buffers[index].shape[2]:
+            self.buffers[index] = with_room(self.buffers[index], end)
+        buffer = self.buffers[index]
         if plan.columns is None:
-            rows[:, :, plan.longest :] = new
+            buffer[plan.slots, :, plan.longest : end] = new
         else:
             # On a CPU, `scatter_` would copy the whole of a 16-bit buffer.
-            each_row = torch.arange(len(new), device=new.device)[:, None]
-            rows[each_row, :, plan.columns.to(new.device)] = new.transpose(1, 2)
-        return rows
+            each_row = torch.arange(plan.slots.start, plan.slots.stop, device=new.device)[:, None]
+            buffer[each_row, :, plan.columns.to(new.device)] = new.transpose(1, 2)
+        return buffer[plan.slots, :, :end]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.plan.longest + query_length, 0

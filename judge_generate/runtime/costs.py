@@ -44,7 +44,7 @@ def pass_costs(runner: Runner, spare: Callable[[], Runner]) -> PassCosts | None:
     places = Counter((str(weight.device), str(weight.dtype), type(weight).__name__) for weight in model.parameters())
     kernels = Counter((type(module).__name__, getattr(module, "kernel_name", "")) for module in model.modules())
     gpus = [torch.cuda.get_device_name(runner.device)] if runner.device.type == "cuda" else []
-    conditions = type(runner).__name__, runner.weights, places, kernels, gpus, getattr(model, "hf_device_map", None)
+    conditions = runner.name, runner.weights, places, kernels, gpus, getattr(model, "hf_device_map", None)
     return PassCosts(*map(tuple, machine.measured_once(conditions, lambda: _measure(spare()))))
 
 

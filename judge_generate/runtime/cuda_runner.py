@@ -1,12 +1,16 @@
 """Replays short passes as CUDA graphs. Launching their kernels one by one takes longer than running them."""
 
+import copy
+import gc
+import logging
 import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,13 +19,18 @@ from torch import Tensor
 from .. import compat
 from ..compat import CausalLM
 from .cache import SlotCache
+from .fusion import can_fuse, fused_twin
 from .masks import Parents, ancestry, chain, chain_ancestry
 from .runner import Pass
 from .support import takes_trees
 from .torch_runner import TorchRunner
 
+logger = logging.getLogger(__name__)
+
 CAPTURES_ATTRIBUTE = "judge_generate_captures"
 MAX_WIDTH, EXACT_WIDTHS = 72, 8  # wider passes are padded to a multiple of that, so that they share graphs
+MAX_PROMPT_TOKENS, PROMPT_STEP = 256, 64  # a longer prompt keeps the GPU busy without a graph
+MAX_ROUNDING = 0.1  # a twin whose outputs are further from the model's, relatively, computes something else
 MIN_COLUMNS = 512  # attention spans the next power of two, so that one graph serves many lengths
 
 _capturing = threading.Lock()  # torch captures one graph at a time
@@ -61,7 +70,8 @@ class Workspace:
 class CapturePool:
     """Keeps the last call's workspace for the next. Calls that overlap get one each."""
 
-    def __init__(self) -> None:
+    def __init__(self, compiles: bool) -> None:
+        self.compiles = compiles
         self.idle: deque[Workspace] = deque(maxlen=1)
 
     def take(self, fresh: Workspace) -> Workspace:
@@ -70,14 +80,16 @@ class CapturePool:
                 return used
         return fresh
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return CapturePool, ()  # a copy of the model has other addresses
+    def __reduce__(self) -> tuple[type, tuple[bool]]:
+        return CapturePool, (self.compiles,)  # a copy of the model has other addresses
 
 
 class CudaGraphRunner(TorchRunner):
     def __init__(self, model: CausalLM, slots: int, taps: Sequence[int], pool: CapturePool) -> None:
         super().__init__(model, slots, taps)
-        self.workspace = pool.take(Workspace([slots, self.taps, *_signature(model)], self.cache))
+        self.pool = pool
+        self.name += " with compiled layers" if pool.compiles else ""
+        self.workspace = pool.take(Workspace([slots, self.taps, pool.compiles, *_signature(model)], self.cache))
         self.cache = self.workspace.cache
         for buffer in self.buffers():
             buffer.zero_()  # an earlier call's overflow must not reach this one
@@ -90,18 +102,20 @@ class CudaGraphRunner(TorchRunner):
         self, tokens: Tensor, first_slot: int, counts: Sequence[int], parents: Parents | None, keep: int, states: bool
     ) -> Pass:
         real_rows, real_width = tokens.shape
-        if first_slot or real_width > MAX_WIDTH or (parents and len(parents[0]) > real_width):
-            return super()._forward(tokens, first_slot, counts, parents, keep, states)
-        width = real_width if real_width < EXACT_WIDTHS else math.ceil(real_width / EXACT_WIDTHS) * EXACT_WIDTHS
-        wanted = slice(0, real_rows), slice(0, keep)
-        if keep == real_width:
-            keep = width
-        elif width > real_width:
-            return super()._forward(tokens, first_slot, counts, parents, keep, states)
+        step = 1 if real_width < EXACT_WIDTHS else EXACT_WIDTHS if real_width <= MAX_WIDTH else PROMPT_STEP
+        width = math.ceil(real_width / step) * step
         # Rows end one by one, and a graph for each count would cost more than it saves. The slots that ride along are
         # written only past their lengths.
         lengths = self.lengths[: _next_power_of_two(real_rows)]
         rows = len(lengths)
+        is_prompt = width > MAX_WIDTH or keep < real_width < width
+        is_partial_tree = parents is not None and len(parents[0]) > real_width
+        if first_slot or is_partial_tree or (is_prompt and rows * width > MAX_PROMPT_TOKENS):
+            return super()._forward(tokens, first_slot, counts, parents, keep, states)
+        if is_prompt or keep == real_width:
+            wanted, keep = (slice(0, real_rows), slice(real_width - keep, real_width)), width
+        else:
+            wanted = slice(0, real_rows), slice(0, keep)
         columns = max(MIN_COLUMNS, _next_power_of_two(max(lengths) + width))
         self._forget_if_buffers_moved()
         shape = (rows, width, columns, keep, states, parents is None)
@@ -121,19 +135,61 @@ class CudaGraphRunner(TorchRunner):
         if is_first_of_shape:
             result = self._masked_pass(*arguments)
             self._forget_if_buffers_moved()
+            if twin := self._twin_for(width):
+                # A twin that fails may have written to the cache.
+                result = self._try_twin(twin, arguments, result) or self._masked_pass(*arguments)
             self.workspace.captures[shape] = capture
             return _copy(result, wanted)
         if capture.replay is None:
-            graph = torch.cuda.CUDAGraph()
-            with _capturing, torch.cuda.device(self.device):
-                stream = torch.cuda.Stream()
-                with torch.cuda.graph(graph, self.workspace.memory, stream, capture_error_mode="thread_local"):
-                    capture.replay = graph, self._masked_pass(*arguments)
-            self.workspace.memory = graph.pool()
+            capture.replay = self._capture(partial((self._twin_for(width) or self)._masked_pass, *arguments))
         graph, result = capture.replay
         graph.replay()
         # The graphs share their memory, so the next replay overwrites these.
         return _copy(result, wanted)
+
+    def _capture(self, run: Callable[[], Pass]) -> tuple[torch.cuda.CUDAGraph, Pass]:
+        graph = torch.cuda.CUDAGraph()
+        with _capturing, torch.cuda.device(self.device):
+            if self.pool.compiles:
+                run()  # nothing can be compiled during a capture, and this may be a new twin
+            collects = gc.isenabled()
+            gc.disable()  # freeing an old graph would break the capture
+            try:
+                stream = torch.cuda.Stream()
+                with torch.cuda.graph(graph, self.workspace.memory, stream, capture_error_mode="thread_local"):
+                    result = run()
+            finally:
+                if collects:
+                    gc.enable()
+        self.workspace.memory = graph.pool()
+        return graph, result
+
+    def _twin_for(self, width: int) -> TorchRunner | None:
+        return self._twin if self.pool.compiles and width <= MAX_WIDTH else None
+
+    @cached_property
+    def _twin(self) -> TorchRunner | None:
+        """It shares our cache."""
+        if not can_fuse(self.model):
+            return None
+        twin = copy.copy(self)
+        twin.model = fused_twin(self.model)
+        return twin
+
+    def _try_twin(self, twin: TorchRunner, arguments: tuple[Any, ...], stock: Pass) -> Pass | None:
+        try:
+            with _capturing:
+                result = twin._masked_pass(*arguments)
+            if all(theirs is None or _is_close(ours, theirs) for ours, theirs in zip(result, stock, strict=True)):
+                return result
+            reason = "they compute something else than the model does"
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # torch.compile needs Triton and a C compiler, and cannot follow all code
+            reason = repr(error)
+        logger.warning("%s runs without compiled layers: %s", type(self.model).__name__, reason)
+        self.pool.compiles = False
+        return None
 
     def _forget_if_buffers_moved(self) -> None:
         layers = next(iter(self.cache.slot_layers.values())), self.cache.tapped
@@ -144,6 +200,10 @@ class CudaGraphRunner(TorchRunner):
 
 def _next_power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
+
+
+def _is_close(ours: Any, theirs: Tensor) -> bool:
+    return bool((ours.float() - theirs.float()).norm() <= MAX_ROUNDING * theirs.float().norm())
 
 
 def _copy(result: Pass, part: tuple[slice, slice]) -> Pass:

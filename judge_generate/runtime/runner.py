@@ -45,6 +45,7 @@ class Runner(ABC):
 
     def __init__(self, model: CausalLM, slots: int) -> None:
         self.model = model
+        self.name = type(self).__name__  # runners of one name cost the same
         self.lengths = [0] * slots
         self.first_prefill: Callable[[Runner, int, list[int]], None] | None = None  # may know a quicker way
         # An offloaded model has no device of its own. accelerate moves its inputs.
