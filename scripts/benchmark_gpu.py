@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from judge_generate import Judge, JudgeCandidateGenerator, JudgeConfig, optimize
 from judge_generate.decoding.loop import Decoder
-from judge_generate.evaluation.speed import settings_to_compare, speed_table, time_request, tokens_per_second
+from judge_generate.evaluation.speed import settings_to_compare, speed_table, timed_call, tokens_per_second
 from judge_generate.feature_names import SIGNALS
 from judge_generate.judge.identity import ModelIdentity
 from judge_generate.runtime.machine import fastest_of
@@ -21,6 +21,7 @@ VOCAB = 128256
 TARGET_SHAPE = dict(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32)
 DRAFT_SHAPE = dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16)
 STOCK_WINDOW = 5
+WARM_UPS = 2
 
 
 @torch.no_grad()
@@ -64,37 +65,49 @@ def main():
     guesses, wrong = successors.clone(), (torch.rand(VOCAB) > options.agreement).nonzero()[:, 0]
     guesses[wrong] = successors[wrong.roll(1)]
     model, draft = random_model(TARGET_SHAPE, successors), random_model(DRAFT_SHAPE, guesses)
-    batches = torch.randint(VOCAB, (1 + options.requests, options.batch_size, options.prompt_tokens)).tolist()
+    batches = torch.randint(VOCAB, (WARM_UPS + options.requests, options.batch_size, options.prompt_tokens)).tolist()
     call = {"max_new_tokens": options.max_new_tokens}
     if options.temperature:
         call |= {"do_sample": True, "temperature": options.temperature}
-    timings = {}
+    timings, floors = {}, {"target": reading_time(model), "draft": reading_time(draft)}
 
     def measure(name, **arguments):
-        time_request(model, *batches[0], **call, **arguments)  # a warm-up, on a batch that is not timed
-        timings[name] = [time_request(model, *batch, **call, **arguments) for batch in batches[1:]]
+        torch.cuda.reset_peak_memory_stats()
+        calls = [timed_call(model, *batch, **call, **arguments) for batch in batches]
+        timings[name], stats = zip(*calls[WARM_UPS:], strict=True)
         speeds = [tokens_per_second([each]) for each in timings[name]]
-        print(f"{name}: {min(speeds):.1f} to {max(speeds):.1f} tokens a second", flush=True)
+        print(
+            f"{name}: {min(speeds):.1f} to {max(speeds):.1f} tokens a second. The warm-ups took "
+            f"{sum(timing.seconds for timing, _ in calls[:WARM_UPS]):.1f} s. "
+            f"Peak memory: {torch.cuda.max_memory_reserved() / 1e9:.1f} GB.",
+            flush=True,
+        )
+        if stats[0]:
+            rounds = sum(each.rounds for each in stats)
+            drafted = sum(each.drafted for each in stats) / rounds
+            taken = 1000 * sum(each.seconds for each in timings[name]) * options.batch_size / rounds
+            floor = floors["target"] + drafted * floors["draft"]
+            print(
+                f"  A round drafts {drafted:.1f} tokens and takes {taken:.1f} ms, prefill included. "
+                f"That is {taken / floor:.2f}x the {floor:.1f} ms of reading its weights."
+            )
 
     draft.generation_config.update(num_assistant_tokens=STOCK_WINDOW, assistant_confidence_threshold=0.0)
     ours = settings_to_compare(draft, judge_that_keeps_nothing(model, draft))
     measure("stock plain")
     if options.batch_size == 1:
         measure("stock assisted", assistant_model=draft)
-        measure("no optimize()", **ours["lossless"])
     optimize(model), optimize(draft, role="draft")
     measure("lossless", **ours["lossless"])
+    measure(f"lossless, window {STOCK_WINDOW}", **ours["lossless"], num_assistant_tokens=STOCK_WINDOW)
     measure("idle judge", **ours["judged"])
-    for name in ("lossless", "idle judge"):
-        seconds, rounds = (sum(getattr(each, field) for each in timings[name]) for field in ("seconds", "rounds"))
-        print(f"{name}: {1000 * seconds * options.batch_size / rounds:.1f} ms a round, prefill included")
     decoder = Decoder(model, JudgeCandidateGenerator(draft), ())
-    for role, each, costs in [
-        ("target", model, decoder.planner.prices.verify),
-        ("draft", draft, decoder.drafter.costs),
-    ]:
+    for role, costs in [("target", decoder.planner.prices.verify), ("draft", decoder.drafter.costs)]:
         passes = ", ".join(f"{tokens}: {1000 * seconds:.1f}" for tokens, seconds in zip(*astuple(costs), strict=True))
-        print(f"The {role} reads its weights in {reading_time(each):.1f} ms. A pass takes, by tokens, {passes}.")
+        print(f"The {role} reads its weights in {floors[role]:.1f} ms. A pass takes, by tokens, {passes}.")
+    del decoder
+    optimize(model, may_compile=False), optimize(draft, role="draft", may_compile=False)
+    measure("lossless, may_compile=False", **ours["lossless"])
     print(f"\nRandom weights on {torch.cuda.get_device_name()}, torch {torch.__version__}\n\n{speed_table(timings)}")
 
 

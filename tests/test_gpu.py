@@ -86,14 +86,8 @@ def test_graphs_are_reused_until_the_model_changes():
 
 def test_graphs_follow_the_cache_as_it_grows():
     model, draft = (optimize(each.cuda()) for each in tiny_pair())
-    for prompt in (
-        PROMPT,
-        *[random_prompt(2, size) for size in (21, 19, 99, 70, 120)],
-        random_prompt(0, 490),
-        random_prompt(1, 1000),
-        PROMPT,
-    ):
-        end = len(prompt) + 40
+    for size in (5, 21, 19, 99, 70, 120, 490, 1000, 5):
+        prompt, end = random_prompt(size, size), size + 40
         assert judged(model, draft, prompt, Exact(), max_length=end).sequences[0].tolist() == greedy(model, prompt, end)
 
 
