@@ -82,7 +82,8 @@ def main():
     prompts, spare = prompts[:-2], prompts[-2:]  # the peer's setting is chosen on those
     few, length = prompts[: options.slow_prompts], options.max_new_tokens
     model, draft = load_target(options), load_model(options.assistant_model, options.dtype)
-    judge = Judge.from_pretrained(options.judge) if options.judge else Judge.for_model(model)
+    task = "gsm8k" if options.text == "maths" else None
+    judge = Judge.from_pretrained(options.judge) if options.judge else Judge.for_model(model, task)
     judge.check_models(model, draft)
 
     # optimize() works in place, so the stock settings go first.
