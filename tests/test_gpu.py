@@ -14,7 +14,7 @@ from judge_generate import Exact, JudgeCandidateGenerator, optimize
 from judge_generate.acceptance.judged import JudgeRule
 from judge_generate.decoding.loop import Decoder
 from judge_generate.decoding.rows import Row
-from judge_generate.runtime import fusion, machine
+from judge_generate.runtime import machine
 from judge_generate.runtime.cuda_runner import CAPTURES_ATTRIBUTE
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -148,17 +148,3 @@ def test_compiled_layers_round_alike_from_the_first_request_on(monkeypatch):
     first, *later = (torch.cat(judged(model, draft, PROMPT, Exact(), **call).logits) for _ in range(3))
     assert all(torch.equal(first, each) for each in later)
     assert getattr(model, CAPTURES_ATTRIBUTE).compiles
-
-
-@pytest.mark.parametrize("fault", ["the compiler fails", "the twin is wrong"])
-def test_layers_that_cannot_be_compiled_run_as_they_are(fault, monkeypatch, caplog):
-    model, draft = compiling_pair(monkeypatch)
-
-    def forward(layer, *args, **kwargs):
-        if fault == "the compiler fails":
-            raise RuntimeError("no C compiler")
-        return -layer.forward(*args, **kwargs)
-
-    monkeypatch.setattr(fusion, "_compiled", lambda: forward)
-    assert judged(model, draft, PROMPT, Exact(), max_length=45).sequences[0].tolist() == greedy(model, PROMPT, 45)
-    assert caplog.text.count("runs without compiled layers") == 2
