@@ -38,7 +38,7 @@ def best_window(rates: Sequence[float], prices: Prices, longest: int = MAX_WINDO
     """The chain, possibly empty, with the most tokens a second, and that pace. Rows share it: padding costs as much."""
     rows, windows = len(rates), np.arange(min(longest, MAX_WINDOW) + 1)
     seconds = prices.verify(rows * (windows + 1)) + prices.draft(rows, windows)
-    paces = expected_tokens(rates, windows[-1]) / seconds
+    paces = expected_tokens(rates, len(windows) - 1) / seconds
     return int(paces.argmax()), float(paces.max())
 
 

@@ -42,7 +42,7 @@ class AutoJudgeMiner(Miner):
             return "wrong_answer"
         return "searching"
 
-    def _label(self, row: Row, example: Example, search: Search) -> Generator[None, None, None]:
+    def _label(self, row: Row, example: Example, search: Search) -> Generator[None]:
         # Alike is not the same, so responses are held to the first one and cannot drift from it.
         answer = example.answer(search.first_response or search.response)
         start, phrasebook = len(example.prompt), self.recalling.phrasebooks[row.slot]

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from functools import cache
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -18,7 +19,7 @@ class Processes:
             self.index, self.count = state.process_index, state.num_processes
         if self.count > 1:
             # The default group gives up after minutes, and one process may finish hours before another.
-            self.group = torch.distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
+            self.group: Any = torch.distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
 
     @property
     def is_main(self) -> bool:
