@@ -93,7 +93,7 @@ class Examples:
             prompt = task.prompt(row)
             if len(str(prompt)) > MAX_CHARACTERS:
                 raise ValueError(f"its prompt has over {MAX_CHARACTERS:,} characters, too long for any model")
-            tokens = encode_prompt(self.tokenizer, prompt) if prompt and _has_text(prompt) else []
+            tokens = encode_prompt(self.tokenizer, prompt) if prompt is not None and _has_text(prompt) else []
         if not tokens:
             columns = task.prompt_columns
             raise ValueError(f"{name} needs text in one of the columns {columns}. Its columns are {list(row)}.")
