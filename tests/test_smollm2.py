@@ -78,10 +78,11 @@ def test_both_optimized_models_mine(model, draft, tokenizer, tmp_path):
     )
 
 
-def test_the_bundled_judge_knows_its_pair_and_its_cost(model, draft):
-    judge = Judge.from_pretrained(BUNDLED / "smollm2-1.7b-gsm8k")
+@pytest.mark.parametrize(("name", "standing"), [("gsm8k", "certified for a drop"), ("general", "never calibrated")])
+def test_a_bundled_judge_knows_its_pair_and_its_cost(model, draft, name, standing):
+    judge = Judge.from_pretrained(BUNDLED / f"smollm2-1.7b-{name}")
     assert judge.config.draft.is_same_model(ModelIdentity.of(draft))
-    assert "never calibrated" in repr(judge)
+    assert standing in repr(judge)
     assert any(entry["threshold"] == judge.threshold for entry in judge.config.quality)
-    with pytest.raises(ValueError, match=r"only for: HuggingFaceTB/SmolLM2-1\.7B-Instruct on gsm8k"):
+    with pytest.raises(ValueError, match=r"only for: .*SmolLM2-1\.7B-Instruct on gsm8k"):
         Judge.for_model(model)
