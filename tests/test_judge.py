@@ -148,3 +148,6 @@ def test_of_several_bundled_judges_the_safest_or_the_tasks_own_is_given(pair, tm
     assert given == ["dolly + gsm8k", "gsm8k", "dolly + gsm8k", "dolly + gsm8k"]
     with pytest.raises(ValueError, match="No judge is bundled"):
         Judge.for_model(pair[0], "mbpp")
+    quality = [figures | dict(rows="mmlu", drop=0.1)]
+    random_judge(*pair, training={"task": "mbpp + mmlu"}, quality=quality).save_pretrained(tmp_path / "mix")
+    assert Judge.for_model(pair[0], "mmlu").config.training["task"] == "mbpp + mmlu"

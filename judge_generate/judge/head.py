@@ -166,7 +166,7 @@ class Judge(nn.Module):
     def for_model(cls, model: CausalLM, task: str | None = None) -> "Judge":
         """The judge that ships with this package for `model`. Of several, the safest across tasks.
 
-        With a `task`, one that was made for it alone comes first, and then those trained or measured on it.
+        With a `task`, one that was made for it alone comes first, then those trained on it, then those measured on it.
         """
         identity = ModelIdentity.of(model)
         bundled = [cls.from_pretrained(config.parent) for config in sorted(BUNDLED.glob(f"*/{CONFIG}"))]
@@ -174,9 +174,10 @@ class Judge(nn.Module):
         def knows_task(config: JudgeConfig) -> bool:
             return task in (None, *config.training["task"].split(" + "), *(each["rows"] for each in config.measured))
 
-        def preference(judge: "Judge") -> tuple[bool, float]:
+        def preference(judge: "Judge") -> tuple[bool, bool, float]:
             worst_drop = max((each["drop"] for each in judge.config.measured), default=1.0)
-            return judge.config.training["task"] != task, worst_drop
+            trained_on = judge.config.training["task"]
+            return trained_on != task, task not in trained_on.split(" + "), worst_drop
 
         if found := [
             each for each in bundled if each.config.target.is_same_model(identity) and knows_task(each.config)
