@@ -24,7 +24,7 @@ def fitted(width):
     random = np.random.default_rng(0)
     states = random.normal(1, 3, (200, width)).astype(np.float32)
     scaler = StandardScaler().fit(states)
-    model = LogisticRegression(C=0.01).fit(scaler.transform(states), states[:, 0] > states[:, -1])
+    model = LogisticRegression(alpha=100).fit(scaler.transform(states), states[:, 0] > states[:, -1])
     return model, scaler, torch.tensor(states), model.predict_proba(scaler.transform(states))[:, 1]
 
 

@@ -43,7 +43,9 @@ def test_the_head_is_scikit_learns_standardised_regression():
     labels = synthetic("target_state")
     fit = fit_head(labels, [["target_state"]], seed=0, disable_tqdm=True)
     matrix = labels.read(["target_state"])
-    expected = make_pipeline(StandardScaler(), LogisticRegression(C=fit.chosen.state_c)).fit(matrix, labels.important)
+    expected = make_pipeline(StandardScaler(), LogisticRegression(alpha=1 / fit.chosen.state_c)).fit(
+        matrix, labels.important
+    )
     mean, scale, weight, bias = (fit.tensors[name].numpy() for name in ("mean", "scale", "weight", "bias"))
     np.testing.assert_allclose((matrix - mean) / scale @ weight + bias, expected.decision_function(matrix), atol=0.03)
 

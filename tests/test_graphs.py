@@ -8,8 +8,11 @@ from tiny import greedy, judged, left_padded, random_prompt, tiny_pair
 from tiny_heads import save_medusa
 
 from judge_generate import Drafting, Exact, MedusaHead, Tree
-from judge_generate.runtime import choose
+from judge_generate.runtime import choose, fusion
 from judge_generate.runtime.cuda_runner import CAPTURES_ATTRIBUTE, CapturePool, CudaGraphRunner
+from judge_generate.runtime.siblings import lay_siblings_together
+
+PROMPT = random_prompt(4)
 
 
 @pytest.fixture
@@ -51,7 +54,7 @@ def replays(monkeypatch):
 def test_padded_and_branching_passes_stay_lossless(replays, drafter, tmp_path):
     model, draft = tiny_pair("gemma3_text")
     for each in (model, draft):
-        setattr(each, CAPTURES_ATTRIBUTE, CapturePool())
+        setattr(each, CAPTURES_ATTRIBUTE, CapturePool(compiles=False))
     draft = MedusaHead.from_pretrained(save_medusa(tmp_path)) if drafter == "head" else draft
     call = dict(assistant_model=Drafting(draft, tree=Tree(10, 3, 4)))
     if drafter == "long chain":
@@ -62,3 +65,40 @@ def test_padded_and_branching_passes_stay_lossless(replays, drafter, tmp_path):
     output = judged(model, call.pop("assistant_model"), prompt, Exact(), max_length=530, **call)
     assert output.sequences[0].tolist() == greedy(model, prompt, 530)
     assert 16 in replays and 11 not in replays
+
+
+def run_as_it_is(layer, *args, **kwargs):
+    return layer.forward(*args, **kwargs)
+
+
+@pytest.fixture
+def captured_pair(replays, monkeypatch):
+    monkeypatch.setattr(fusion, "_compiled", lambda: run_as_it_is)
+    pair = tiny_pair()
+    for model in pair:
+        lay_siblings_together(model)
+        setattr(model, CAPTURES_ATTRIBUTE, CapturePool(compiles=True))
+    return pair
+
+
+@pytest.mark.parametrize("sizes", [(5,), (21,), (99,), (300,), (3, 20, 11), (70, 75), (100, 3, 40)])
+def test_padded_passes_give_the_text_of_plain_generate(captured_pair, sizes):
+    model, draft = captured_pair
+    for seed in range(2):
+        call = dict(max_new_tokens=12, pad_token_id=0, **left_padded([random_prompt(seed, each) for each in sizes]))
+        assert torch.equal(model.generate(**call, assistant_model=draft, judge=Exact()), model.generate(**call))
+    assert getattr(model, CAPTURES_ATTRIBUTE).compiles
+
+
+@pytest.mark.parametrize("fault", ["the compiler fails", "the twin is wrong"])
+def test_layers_that_cannot_be_compiled_run_as_they_are(captured_pair, fault, monkeypatch, caplog):
+    model, draft = captured_pair
+
+    def forward(layer, *args, **kwargs):
+        if fault == "the compiler fails":
+            raise RuntimeError("no C compiler")
+        return -run_as_it_is(layer, *args, **kwargs)
+
+    monkeypatch.setattr(fusion, "_compiled", lambda: forward)
+    assert judged(model, draft, PROMPT, Exact(), max_length=45).sequences[0].tolist() == greedy(model, PROMPT, 45)
+    assert caplog.text.count("runs without compiled layers") == 2

@@ -36,7 +36,7 @@ def listener():
         "import os; os.kill({pid}, 0)",
         "import os; os.fork()",
         "import subprocess; subprocess.run([{python!r}, '-c', ''])",
-        "import os; os.memfd_create('more')",
+        "import ctypes; assert ctypes.CDLL(None).memfd_create(b'more', 0) >= 0",
     ],
 )
 def test_what_works_outside_the_sandbox_fails_inside(program, tmp_path, listener):
