@@ -99,15 +99,14 @@ def main():
         measure("stock assisted", assistant_model=draft)
     optimize(model), optimize(draft, role="draft")
     measure("lossless", **ours["lossless"])
-    measure(f"lossless, window {STOCK_WINDOW}", **ours["lossless"], num_assistant_tokens=STOCK_WINDOW)
-    measure("idle judge", **ours["judged"])
+    optimize(model, compile=True), optimize(draft, role="draft", compile=True)
+    measure("compiled", **ours["lossless"])
+    measure(f"compiled, window {STOCK_WINDOW}", **ours["lossless"], num_assistant_tokens=STOCK_WINDOW)
+    measure("compiled, idle judge", **ours["judged"])
     decoder = Decoder(model, JudgeCandidateGenerator(draft), ())
     for role, costs in [("target", decoder.planner.prices.verify), ("draft", decoder.drafter.costs)]:
         passes = ", ".join(f"{tokens}: {1000 * seconds:.1f}" for tokens, seconds in zip(*astuple(costs), strict=True))
         print(f"The {role} reads its weights in {floors[role]:.1f} ms. A pass takes, by tokens, {passes}.")
-    del decoder
-    optimize(model, may_compile=False), optimize(draft, role="draft", may_compile=False)
-    measure("lossless, may_compile=False", **ours["lossless"])
     print(f"\nRandom weights on {torch.cuda.get_device_name()}, torch {torch.__version__}\n\n{speed_table(timings)}")
 
 

@@ -14,7 +14,6 @@ from judge_generate import Exact, JudgeCandidateGenerator, optimize
 from judge_generate.acceptance.judged import JudgeRule
 from judge_generate.decoding.loop import Decoder
 from judge_generate.decoding.rows import Row
-from judge_generate.runtime import machine
 from judge_generate.runtime.cuda_runner import CAPTURES_ATTRIBUTE
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -127,23 +126,21 @@ def test_the_host_waits_for_the_device_once_a_round():
     assert 0 < len(waits) <= len(row.rounds) + 2
 
 
-def compiling_pair(monkeypatch, architecture="llama", dtype=torch.float32):
-    with monkeypatch.context() as patch:
-        patch.setattr(machine, "MIN_WEIGHTS", 0)
-        return [optimize(each.to("cuda", dtype)) for each in tiny_pair(architecture)]
+def compiling_pair(architecture="llama", dtype=torch.float32):
+    return [optimize(each.to("cuda", dtype), compile=True) for each in tiny_pair(architecture)]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "gemma3_text", "gpt2"])
-def test_compiled_layers_are_lossless_alone_and_in_a_batch(architecture, monkeypatch):
-    model, draft = compiling_pair(monkeypatch, architecture)
+def test_compiled_layers_are_lossless_alone_and_in_a_batch(architecture):
+    model, draft = compiling_pair(architecture)
     for prompts in ([PROMPT], [random_prompt(seed) for seed in range(3)], [random_prompt(1, 20)]):
         call = dict(max_new_tokens=30, pad_token_id=0, **left_padded(prompts, "cuda"))
         assert torch.equal(model.generate(**call, assistant_model=draft, judge=Exact()), model.generate(**call))
     assert getattr(model, CAPTURES_ATTRIBUTE).compiles and replayed_graphs(model)
 
 
-def test_compiled_layers_round_alike_from_the_first_request_on(monkeypatch):
-    model, draft = compiling_pair(monkeypatch, dtype=torch.bfloat16)
+def test_compiled_layers_round_alike_from_the_first_request_on():
+    model, draft = compiling_pair(dtype=torch.bfloat16)
     call = dict(max_new_tokens=30, num_assistant_tokens=4, output_logits=True)
     first, *later = (torch.cat(judged(model, draft, PROMPT, Exact(), **call).logits) for _ in range(3))
     assert all(torch.equal(first, each) for each in later)

@@ -168,6 +168,8 @@ def test_bad_arguments_are_refused():
         optimize(tiny_model(), role="assistant")
     with pytest.raises(ValueError, match="loaded causal language model"):
         optimize("gpt2")
+    with pytest.raises(ValueError, match="on one CUDA GPU"):
+        optimize(tiny_model(), compile=True)
     with pytest.raises(ValueError, match="optimized as a draft"):
         optimize(optimize(tiny_model(), role="draft"))
 

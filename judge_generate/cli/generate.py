@@ -18,7 +18,7 @@ def answer_and_time(options: Namespace) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not options.prompt.strip():
         raise ValueError("The prompt is empty. Give the text to answer.")
-    model, draft, judge = load_judged(options, may_compile=False)  # one request would not repay it
+    model, draft, judge = load_judged(options)
     if options.shadow and judge is None:
         raise ValueError("--shadow shows what a judge would keep. Give one with --judge.")
 

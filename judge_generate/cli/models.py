@@ -29,7 +29,7 @@ def load_model(name: str, dtype: str = "auto", device_map: str | None = None) ->
     return model if device_map else model.to(_device())
 
 
-def load_drafting(options: Namespace, may_compile: bool = True) -> Drafting:
+def load_drafting(options: Namespace) -> Drafting:
     name, kind = options.assistant_model, options.draft_kind
     given = {each: getattr(options, each, None) for each in STOCK_ARGUMENTS}
     if name is None:
@@ -37,9 +37,7 @@ def load_drafting(options: Namespace, may_compile: bool = True) -> Drafting:
     if kind == "dflash":
         return Drafting(AutoModel.from_pretrained(name).to(_device()), **given | {"speculation_type": kind})
     draft = HEADS[kind].from_pretrained(name).to(_device()) if kind else load_model(name)
-    if not compat.is_gemma_assistant(draft):
-        optimize(draft, role="draft", may_compile=may_compile)
-    return Drafting(draft, **given)
+    return Drafting(draft if compat.is_gemma_assistant(draft) else optimize(draft, role="draft"), **given)
 
 
 def load_pair(options: Namespace) -> tuple[CausalLM, Drafting]:
@@ -48,17 +46,17 @@ def load_pair(options: Namespace) -> tuple[CausalLM, Drafting]:
     return optimize(load_model(options.model, device_map=options.device_map)), drafting
 
 
-def load_judged(options: Namespace, may_compile: bool = True) -> tuple[CausalLM, Drafting, Judge | None]:
+def load_judged(options: Namespace) -> tuple[CausalLM, Drafting, Judge | None]:
     """The pair, and the judge that was named or else the bundled one. It is checked before the target is optimized."""
     judge = read_judge(options)
-    model, drafting = load_model(options.model, device_map=options.device_map), load_drafting(options, may_compile)
+    model, drafting = load_model(options.model, device_map=options.device_map), load_drafting(options)
     drafting.check(model)
     if (judge := judge or _bundled_judge(model, drafting, options)) is not None:
         resolve_rule(judge, None, model, drafting)
         if options.judge_threshold is not None:
             judge.threshold = options.judge_threshold
     logger.info("Optimizing the model for this machine.")
-    return optimize(model, may_compile=may_compile), drafting, judge
+    return optimize(model), drafting, judge
 
 
 def read_judge(options: Namespace) -> Judge | None:

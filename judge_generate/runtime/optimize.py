@@ -7,24 +7,24 @@ from torch import nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from ..compat import CausalLM
-from . import machine
 from .cache import PreallocatedLayer
-from .cuda_runner import CAPTURES_ATTRIBUTE, CapturePool
+from .cuda_runner import CAPTURES_ATTRIBUTE, CapturePool, can_capture
 from .export import export_draft
+from .fusion import can_fuse
 from .onnx_runner import ONNX_ATTRIBUTE
 from .packing import is_linear, pack_linear_layers
 from .prefix import PREFIX_ATTRIBUTE, PrefixMemory
 from .siblings import lay_siblings_together
-from .support import can_roll_back, count_weights, is_recurrent
+from .support import can_roll_back, is_recurrent
 
 ROLE_ATTRIBUTE = "judge_generate_role"
 
 
-def optimize(model: CausalLM, role: Literal["target", "draft"] = "target", *, may_compile: bool = True) -> CausalLM:
+def optimize(model: CausalLM, role: Literal["target", "draft"] = "target", *, compile: bool = False) -> CausalLM:
     """Prepare `model` for fast inference, in place, and return it.
 
     A target keeps the values of its weights. A draft may be quantised, since the target checks what it writes.
-    On a GPU, the first requests compile its layers. `may_compile=False` spares that wait, and decodes more slowly.
+    `compile` has the layers of a model on one GPU compiled, during its first requests.
     """
     if role not in ("target", "draft"):
         raise ValueError(f'`role` must be "target" or "draft", got {role!r}.')
@@ -32,23 +32,26 @@ def optimize(model: CausalLM, role: Literal["target", "draft"] = "target", *, ma
     if not isinstance(model, nn.Module) or not (is_head or hasattr(model, "generate")):
         raise ValueError(f"optimize() takes a loaded causal language model or a head, got {type(model).__name__}.")
     earlier_role = getattr(model, ROLE_ATTRIBUTE, None)
-    if earlier_role == role:
-        if pool := getattr(model, CAPTURES_ATTRIBUTE, None):
-            pool.compiles &= may_compile
+    if earlier_role == role and not compile:
         return model
-    if earlier_role == "draft":
+    if (earlier_role, role) == ("draft", "target"):
         raise ValueError("This model was optimized as a draft, which may have rounded its weights. Load it again.")
 
     model.eval()
     devices = {weight.device for weight in model.parameters()}
+    is_on_one_gpu = not is_head and len(devices) == 1 and model.device.type == "cuda" and _is_dense(model)
+    if compile and not (is_on_one_gpu and can_capture(model) and can_fuse(model)):
+        raise ValueError(
+            "`compile=True` takes a dense attention model on one CUDA GPU, without quantisation, adapters or hooks. "
+            "Leave it out."
+        )
     if is_head:
         if devices == {torch.device("cpu")}:
             pack_linear_layers(model, may_round=True)
-    elif len(devices) == 1 and model.device.type == "cuda" and _is_dense(model):
-        compiles = may_compile and count_weights(model) >= machine.MIN_WEIGHTS
-        if compiles:
+    elif is_on_one_gpu:
+        if compile:
             lay_siblings_together(model)
-        setattr(model, CAPTURES_ATTRIBUTE, CapturePool(compiles))
+        setattr(model, CAPTURES_ATTRIBUTE, CapturePool(compile))
     elif devices == {torch.device("cpu")} and _is_dense(model):
         if role == "draft":
             setattr(model, ONNX_ATTRIBUTE, export_draft(model))
