@@ -56,7 +56,9 @@ def parse_options():
 def load_target(options):
     if not options.disk_offload:
         return load_model(options.model, options.dtype)
-    placement = {"": "cuda" if torch.cuda.is_available() else "cpu", "model.layers": "disk"}
+    # A map may not name a module inside another, so these are the parts of a Llama.
+    kept = "model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"
+    placement = dict.fromkeys(kept, 0 if torch.cuda.is_available() else "cpu") | {"model.layers": "disk"}
     return transformers.AutoModelForCausalLM.from_pretrained(
         options.model, dtype=options.dtype, device_map=placement, offload_folder=options.disk_offload
     )
