@@ -6,7 +6,6 @@ Each setting gets an engine in a process of its own. Quality is for `judge-gener
 import argparse
 import time
 from concurrent.futures import ProcessPoolExecutor
-from itertools import batched
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -57,7 +56,7 @@ def main():
     reads_the_draft = DRAFT_FEATURES.intersection(Judge.from_pretrained(options.judge).config.features)
     tokenizer, size = AutoTokenizer.from_pretrained(options.model), options.batch_size
     prompts = load_prompts(options.text, tokenizer, options.data, size * (options.batches + 1))
-    batches = [list(each) for each in batched(prompts, size, strict=False)]
+    batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
     plain = {"model": options.model, "tensor_parallel_size": options.tensor_parallel_size}
     plain["max_model_len"] = max(map(len, prompts)) + options.max_new_tokens + options.window
     drafted = {"method": options.method, "model": options.assistant_model, "num_speculative_tokens": options.window}

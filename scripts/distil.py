@@ -2,7 +2,6 @@
 
 import argparse
 import random
-from itertools import batched
 from pathlib import Path
 
 import torch
@@ -105,7 +104,7 @@ def teach(kind, lessons, draft, epochs, learning_rate=None):
     student, loss_of = STUDENTS[kind](lessons, draft)
     texts = [each for each in lessons.texts if len(each["tokens"]) > each["start"] + 1]
     order = [text for epoch in range(epochs) for text in random.Random(epoch).sample(texts, len(texts))]
-    steps = [list(each) for each in batched(order, TEXTS_A_STEP, strict=False)]
+    steps = [order[start : start + TEXTS_A_STEP] for start in range(0, len(order), TEXTS_A_STEP)]
     optimizer = torch.optim.AdamW(student.parameters(), learning_rate or LEARNING_RATES[kind], fused=True)
     schedule = get_cosine_schedule_with_warmup(optimizer, len(steps) // 20, len(steps))
     device = lessons.output.device

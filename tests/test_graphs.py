@@ -1,5 +1,6 @@
 """What `CudaGraphRunner` does around its graphs, on a CPU. A stand-in replays a pass on the tensors it was given."""
 
+import gc
 from contextlib import contextmanager, nullcontext
 
 import pytest
@@ -33,6 +34,7 @@ def replays(monkeypatch):
 
     @contextmanager
     def capture(graph, *args, **kwargs):
+        assert not gc.isenabled()
         capturing.append(graph)
         yield
         capturing.clear()

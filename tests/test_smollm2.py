@@ -84,5 +84,7 @@ def test_a_bundled_judge_knows_its_pair_and_its_cost(model, draft, name, standin
     assert judge.config.draft.is_same_model(ModelIdentity.of(draft))
     assert standing in repr(judge)
     assert any(entry["threshold"] == judge.threshold for entry in judge.config.quality)
-    with pytest.raises(ValueError, match=r"only for: .*SmolLM2-1\.7B-Instruct on gsm8k"):
+    target = r"HuggingFaceTB/SmolLM2-1\.7B-Instruct"
+    offered = rf"only for: {target} on open_ended \+ cnn_dailymail \+ mbpp \+ gsm8k, {target} on gsm8k"
+    with pytest.raises(ValueError, match=offered):
         Judge.for_model(model)

@@ -171,13 +171,15 @@ class Judge(nn.Module):
         identity = ModelIdentity.of(model)
         bundled = [cls.from_pretrained(config.parent) for config in sorted(BUNDLED.glob(f"*/{CONFIG}"))]
 
+        def is_trained_on_task(config: JudgeConfig) -> bool:
+            return task in config.training["task"].split(" + ")
+
         def knows_task(config: JudgeConfig) -> bool:
-            return task in (None, *config.training["task"].split(" + "), *(each["rows"] for each in config.measured))
+            return is_trained_on_task(config) or task in (None, *(each["rows"] for each in config.measured))
 
         def preference(judge: "Judge") -> tuple[bool, bool, float]:
             worst_drop = max((each["drop"] for each in judge.config.measured), default=1.0)
-            trained_on = judge.config.training["task"]
-            return trained_on != task, task not in trained_on.split(" + "), worst_drop
+            return judge.config.training["task"] != task, not is_trained_on_task(judge.config), worst_drop
 
         if found := [
             each for each in bundled if each.config.target.is_same_model(identity) and knows_task(each.config)

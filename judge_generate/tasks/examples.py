@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -93,14 +93,14 @@ class Examples:
             prompt = task.prompt(row)
             if len(str(prompt)) > MAX_CHARACTERS:
                 raise ValueError(f"its prompt has over {MAX_CHARACTERS:,} characters, too long for any model")
-            tokens = encode_prompt(self.tokenizer, prompt) if prompt is not None and _has_text(prompt) else []
+            tokens = encode_prompt(self.tokenizer, prompt) if _has_text(prompt) else []
         if not tokens:
             columns = task.prompt_columns
             raise ValueError(f"{name} needs text in one of the columns {columns}. Its columns are {list(row)}.")
         return Example(index, name, tokens, task, row, self.tokenizer)
 
 
-def _has_text(prompt: Any) -> bool:
+def _has_text(prompt: Any) -> TypeGuard[Prompt]:
     return bool(prompt.strip()) if isinstance(prompt, str) else isinstance(prompt, list)
 
 
