@@ -20,6 +20,7 @@ from judge_generate.storage import write_atomically
 from judge_generate.tasks.examples import encode_prompt
 
 LEARNING_RATES = {"eagle": 5e-4, "medusa": 5e-4, "draft": 5e-5}
+EPOCHS = {"eagle": 4, "medusa": 2, "draft": 1}
 TEXTS_A_STEP = 2
 MEDUSA_HEADS = 3
 
@@ -33,7 +34,7 @@ def respond(model, draft, prompts, folder, max_new_tokens):
         text = {"tokens": torch.tensor(row.tokens), "states": states, "start": torch.tensor(row.prompt_length)}
         write_atomically(path, save(text))
 
-    drafter = JudgeCandidateGenerator(draft, slots=12)
+    drafter = JudgeCandidateGenerator(draft, slots=24)
     drafter.taps = [compat.text_config(model).num_hidden_layers]
     decoder = Decoder(model, drafter, compat.stop_token_ids(model.generation_config))
     rows = ((Row(each, len(each) + max_new_tokens), folder / f"{i}.safetensors") for i, each in enumerate(prompts))
@@ -127,8 +128,8 @@ def main():
     parser.add_argument("--data", type=Path, help=DATA_HELP)
     parser.add_argument("--model", default=DEMO_TARGET)
     parser.add_argument("--assistant-model", default=DEMO_DRAFT, help="speeds up the responses, and is the `draft`")
-    parser.add_argument("--prompts", type=int, default=600, help="the first so many of the training rows")
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--prompts", type=int, default=280, help="the first so many of the training rows")
+    parser.add_argument("--epochs", type=int, help=f"(default: {EPOCHS})")
     parser.add_argument("--max-new-tokens", type=int, default=256)
     options = parser.parse_args()
 
@@ -142,7 +143,7 @@ def main():
         del models
     lessons = Lessons(load_model(options.model), [load_file(path) for path in paths])
     for kind in options.kinds:
-        student = teach(kind, lessons, load_model(options.assistant_model), options.epochs)
+        student = teach(kind, lessons, load_model(options.assistant_model), options.epochs or EPOCHS[kind])
         student.to(torch.bfloat16).save_pretrained(options.output / kind)
         tokenizer.save_pretrained(options.output / kind)
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmark_rows import DATA_HELP
-from experiment import benchmarks, bundle, drafters, judges, label_figures, remedies, thresholds
+from experiment import benchmarks, bundle, drafters, judges, label_figures, quantised, remedies, thresholds
 from experiment.bench import Bench
 
 STAGES = {
@@ -17,6 +17,7 @@ STAGES = {
     "others": benchmarks.others,
     "speed": benchmarks.speed,
     "bundle": bundle.bundle,
+    "quantised": quantised.measure,
     "drafters": drafters.measure,
 }
 

@@ -8,8 +8,10 @@ from rich.console import Console
 from tiny import greedy, judged, random_judge, tiny_tokenizer
 from tiny_heads import save_medusa
 
+from judge_generate import Judge
 from judge_generate.cli.main import main
 from judge_generate.cli.stream import ColouredStreamer
+from judge_generate.judge.head import BUNDLED
 
 
 @pytest.fixture
@@ -30,6 +32,17 @@ def test_generate_streams_the_answer_and_times_three_settings(pair, command, tmp
     assert f"{expected.judge_stats.judged} of 20 tokens" in output
     assert "has not been measured" in output
     assert timed_settings(output) == ["plain", "lossless", "judged"]
+
+
+def test_generate_tells_a_drop_in_score_from_one_in_agreement(pair, command, tmp_path, capsys):
+    judge = random_judge(*pair)
+    judge.config.quality = Judge.from_pretrained(BUNDLED / "smollm2-1.7b-gsm8k").config.measured
+    judge.threshold = judge.config.quality[0]["threshold"]
+    judge.save_pretrained(tmp_path / "measured")
+    main([*command, "--judge", str(tmp_path / "measured"), "--no-compare"])
+    output = capsys.readouterr().out
+    assert "drop in score on 300 prompts of gsm8k" in output
+    assert "drop in agreement with the lossless answer on 32 prompts of dolly" in output
 
 
 def test_generate_traces_what_a_judge_would_keep(pair, command, tmp_path, capsys):

@@ -139,6 +139,12 @@ def test_compiled_layers_are_lossless_alone_and_in_a_batch(architecture):
     assert getattr(model, CAPTURES_ATTRIBUTE).compiles and replayed_graphs(model)
 
 
+def test_optimizing_again_moves_no_weights():
+    model, _ = compiling_pair()
+    places = [weight.data_ptr() for weight in model.parameters()]
+    assert [weight.data_ptr() for weight in optimize(model, compile=True).parameters()] == places
+
+
 def test_compiled_layers_round_alike_from_the_first_request_on():
     model, draft = compiling_pair(dtype=torch.bfloat16)
     call = dict(max_new_tokens=30, num_assistant_tokens=4, output_logits=True)

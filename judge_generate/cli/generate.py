@@ -53,10 +53,15 @@ def _cost(judge: Judge) -> str:
     if not judge.threshold:
         return "That is lossless."
     lines = [
-        f"Its drop on {entry['prompts']} prompts of {one_line(entry['rows'])}, in points (95%): "
-        + with_interval(entry["drop"], entry["interval"], points)
+        f"Its drop in {_measure(entry['measure'])} on {entry['prompts']} prompts of {one_line(entry['rows'])}, "
+        "in points (95%): " + with_interval(entry["drop"], entry["interval"], points)
         for entry in judge.config.measured
     ]
     if judge.config.calibration and judge.config.calibration.certifies(judge.threshold):
         lines.append(f"It is {judge.config.standing}, on {one_line(judge.config.calibration.rows)}.")
     return "\n".join(lines) or "What this threshold costs in quality has not been measured."
+
+
+def _measure(name: str) -> str:
+    """A rewording lowers agreement, though it may be as good."""
+    return one_line(name).replace("agreement", "agreement with the lossless answer")

@@ -32,7 +32,7 @@ def optimize(model: CausalLM, role: Literal["target", "draft"] = "target", *, co
     if not isinstance(model, nn.Module) or not (is_head or hasattr(model, "generate")):
         raise ValueError(f"optimize() takes a loaded causal language model or a head, got {type(model).__name__}.")
     earlier_role = getattr(model, ROLE_ATTRIBUTE, None)
-    if earlier_role == role and not compile:
+    if earlier_role == role and (not compile or _compiles(model)):
         return model
     if (earlier_role, role) == ("draft", "target"):
         raise ValueError("This model was optimized as a draft, which may have rounded its weights. Load it again.")
@@ -77,6 +77,11 @@ def arithmetic(model: CausalLM) -> str:
         adapters and f"adapters {adapters:.6g}",
     ]
     return ", ".join(part for part in parts if part)
+
+
+def _compiles(model: CausalLM) -> bool:
+    pool = getattr(model, CAPTURES_ATTRIBUTE, None)
+    return pool is not None and pool.compiles
 
 
 def _is_dense(model: CausalLM) -> bool:

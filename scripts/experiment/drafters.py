@@ -1,11 +1,16 @@
 """One target-only judge on every kind of drafter. The heads and the distilled draft are those of `distil.py`."""
 
 import shutil
+from functools import cache
 from tempfile import TemporaryDirectory
 
-from judge_generate import AutoJudgeTrainer, Drafting, EagleHead, Evaluator, MedusaHead, Tree, optimize
+from benchmark_rows import TEXTS, load_prompts
+
+from judge_generate import AutoJudgeTrainer, Drafting, EagleHead, Evaluator, Exact, MedusaHead, Tree, optimize
 from judge_generate.cli.demo import DEMO_DRAFT
 from judge_generate.evaluation.calibration import thresholds_keeping
+from judge_generate.evaluation.speed import gain, speed_table, times
+from judge_generate.evaluation.timing import Timer, TimingLog
 from judge_generate.feature_names import TARGET_FEATURES
 
 from . import benchmarks, judges
@@ -14,8 +19,12 @@ from .thresholds import training_rows
 
 JUDGE = "target-only"
 LOOSE_SHARE = 0.5  # of the small draft's mismatches; it shows what a larger gain would cost
-THRESHOLD_ROWS, PROMPTS, TIMED_PROMPTS = 24, 40, 4
+THRESHOLD_ROWS = 12
 COPIED = 7
+TIMED_TOKENS = 128
+TIMED_PROMPTS = {"maths": 5, "code": 4, "summary": 3}
+# By text and drafter, the test prompts on which the judge's quality is measured.
+JUDGED = {"maths": {"EAGLE": 24, "Medusa": 24}, "code": {"Look-up": 18}, "summary": {"Look-up": 6}}
 
 
 def train(bench):
@@ -39,43 +48,67 @@ def train(bench):
     judge.save_pretrained(folder)
 
 
-def cases(heads):
-    """By name, the rows and what makes the drafter."""
+@cache
+def head(kind, folder):
+    return optimize(kind.from_pretrained(folder), role="draft")
 
-    def head(kind, name):
-        return optimize(kind.from_pretrained(heads / name), role="draft")
 
-    def draft(name=DEMO_DRAFT, **options):
-        return Drafting(optimized(str(name), "draft"), **options)
-
-    found = {
-        "135M": ("gsm8k", draft),
-        "135M distilled": ("gsm8k", lambda: draft(heads / "draft")),
-        "360M": ("gsm8k", lambda: draft(LARGER_DRAFT)),
-        "EAGLE": ("gsm8k", lambda: head(EagleHead, "eagle")),
-        "EAGLE tree of 24": ("gsm8k", lambda: Drafting(head(EagleHead, "eagle"), tree=Tree(24, 5, 4))),
-        "Medusa": ("gsm8k", lambda: head(MedusaHead, "medusa")),
+def drafters(bench, text):
+    """By name, the drafter and its window."""
+    small, heads = optimized(DEMO_DRAFT, "draft"), bench.runs / "heads"
+    if text != "maths":
+        return {
+            "135M": (small, None),
+            "Look-up": (Drafting(prompt_lookup_num_tokens=COPIED), None),
+            "135M and look-up": (Drafting(small, prompt_lookup_num_tokens=COPIED), None),
+        }
+    eagle, medusa = head(EagleHead, heads / "eagle"), head(MedusaHead, heads / "medusa")
+    return {
+        "135M": (small, None),
+        "135M, chain of 5": (small, 5),
+        "135M distilled": (optimized(str(heads / "draft"), "draft"), None),
+        "360M": (optimized(LARGER_DRAFT, "draft"), None),
+        "EAGLE": (eagle, None),
+        "EAGLE, chain of 3": (eagle, 3),
+        "EAGLE, tree of 23": (Drafting(eagle, tree=Tree(23, 5, 4)), None),
+        "Medusa": (medusa, None),
+        "Medusa, chain of 3": (medusa, 3),
     }
-    for rows in ("cnn_dailymail", "mbpp"):
-        found[f"look-up on {rows}"] = rows, lambda: Drafting(prompt_lookup_num_tokens=COPIED)
-        found[f"135M and look-up on {rows}"] = rows, lambda: draft(prompt_lookup_num_tokens=COPIED)
-        found[f"135M on {rows}"] = rows, draft
-    return found
+
+
+def speed(bench, text):
+    """All settings take turns. Run it in one process, with nothing else on the machine."""
+    (model, _, tokenizer), judge, settings = bench.models(), judges.load(bench, JUDGE), {"Plain": {}}
+    for name, (drafter, window) in drafters(bench, text).items():
+        timer = Timer(model, Drafting.of(drafter), tokenizer, TIMED_TOKENS, window)
+        settings[name] = timer.speculating(Exact())
+        if name in JUDGED[text]:
+            for threshold in bench.load("drafter-thresholds"):
+                settings[f"{name}, judged at {threshold:.3f}"] = timer.speculating(judge, threshold)
+    prompts = load_prompts(text, tokenizer, bench.data, TIMED_PROMPTS[text])
+    timings = timer.time(prompts, settings, TimingLog(bench.folder / "drafters" / f"{text}-timings.json"), False)
+    print(speed_table(timings))
+    for name, runs in timings.items():
+        for baseline in dict.fromkeys(["Plain", "135M", name.split(",")[0]]):
+            print(f"{name} / {baseline}: {times(gain(runs, timings[baseline]))}", flush=True)
+
+
+def quality(bench, text, name):
+    task, rows = TEXTS[text][:2]
+    if benchmarks.report_on(bench, title := f"{rows}, drafted by {name}"):
+        return
+    sample = bench.rows(rows) if text == "maths" else benchmarks.sample(bench, rows)
+    (model, _, tokenizer), (drafter, _) = bench.models(), drafters(bench, text)[name]
+    evaluator = Evaluator(
+        model, drafter, tokenizer, task, output_dir=bench.folder / "drafters" / name.replace(" ", "-")
+    )
+    options = {"rules": [], "thresholds": bench.load("drafter-thresholds"), "timed_prompts": 0, "name": title}
+    print(evaluator.evaluate(sample[: JUDGED[text][name]], judges.load(bench, JUDGE), **options), flush=True)
 
 
 def measure(bench):
-    """Run it in one process, with nothing else on the machine."""
     train(bench)
-    judge, thresholds = judges.load(bench, JUDGE), bench.load("drafter-thresholds")
-    for name, (rows, make_drafter) in cases(bench.runs / "heads").items():
-        if benchmarks.report_on(bench, name):
-            continue
-        if rows == "gsm8k":
-            task, batch_size, sample = rows, 12, bench.rows("gsm8k_test")[:PROMPTS]
-        else:
-            (task, _, batch_size), sample = benchmarks.OTHERS[rows], benchmarks.sample(bench, rows)[: PROMPTS // 2]
-        model, _, tokenizer = bench.models()
-        folder = bench.folder / "drafters" / name.replace(" ", "-")
-        evaluator = Evaluator(model, make_drafter(), tokenizer, task, output_dir=folder, batch_size=batch_size)
-        options = {"rules": [], "thresholds": thresholds, "timed_prompts": TIMED_PROMPTS, "name": name}
-        print(evaluator.evaluate(sample, judge, **options), flush=True)
+    for text, names in JUDGED.items():
+        speed(bench, text)
+        for name in names:
+            quality(bench, text, name)
