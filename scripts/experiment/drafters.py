@@ -1,17 +1,23 @@
-"""One target-only judge on every kind of drafter. The heads and the distilled draft are those of `distil.py`."""
+"""One target-only judge on every kind of drafter. docs/drafters.md says how to make those in `runs/heads`."""
 
 import shutil
 from functools import cache
 from tempfile import TemporaryDirectory
 
+import numpy as np
+import torch
 from benchmark_rows import TEXTS, load_prompts
 
 from judge_generate import AutoJudgeTrainer, Drafting, EagleHead, Evaluator, Exact, MedusaHead, Tree, optimize
 from judge_generate.cli.demo import DEMO_DRAFT
 from judge_generate.evaluation.calibration import thresholds_keeping
+from judge_generate.evaluation.intervals import bootstrap
+from judge_generate.evaluation.settings import LOSSLESS
 from judge_generate.evaluation.speed import gain, speed_table, times
 from judge_generate.evaluation.timing import Timer, TimingLog
 from judge_generate.feature_names import TARGET_FEATURES
+from judge_generate.runtime.choose import draft_runner
+from judge_generate.runtime.forks import disagreements
 
 from . import benchmarks, judges
 from .bench import LARGER_DRAFT, optimized
@@ -89,21 +95,52 @@ def speed(bench, text):
     timings = timer.time(prompts, settings, TimingLog(bench.folder / "drafters" / f"{text}-timings.json"), False)
     print(speed_table(timings))
     for name, runs in timings.items():
-        for baseline in dict.fromkeys(["Plain", "135M", name.split(",")[0]]):
+        for baseline in sorted({"Plain", "135M", name.split(",")[0]} - {name}):
             print(f"{name} / {baseline}: {times(gain(runs, timings[baseline]))}", flush=True)
 
 
-def quality(bench, text, name):
+def evaluator_and_rows(bench, text, name):
     task, rows = TEXTS[text][:2]
-    if benchmarks.report_on(bench, title := f"{rows}, drafted by {name}"):
-        return
     sample = bench.rows(rows) if text == "maths" else benchmarks.sample(bench, rows)
     (model, _, tokenizer), (drafter, _) = bench.models(), drafters(bench, text)[name]
-    evaluator = Evaluator(
-        model, drafter, tokenizer, task, output_dir=bench.folder / "drafters" / name.replace(" ", "-")
-    )
+    folder = bench.folder / "drafters" / name.replace(" ", "-")
+    return Evaluator(model, drafter, tokenizer, task, output_dir=folder), sample[: JUDGED[text][name]]
+
+
+def quality(bench, text, name):
+    if benchmarks.report_on(bench, title := f"{TEXTS[text][1]}, drafted by {name}"):
+        return
+    evaluator, rows = evaluator_and_rows(bench, text, name)
     options = {"rules": [], "thresholds": bench.load("drafter-thresholds"), "timed_prompts": 0, "name": title}
-    print(evaluator.evaluate(sample[: JUDGED[text][name]], judges.load(bench, JUDGE), **options), flush=True)
+    print(evaluator.evaluate(rows, judges.load(bench, JUDGE), **options), flush=True)
+
+
+@torch.no_grad()
+def agreement(bench):
+    """How often each draft model would write the target's next token. It resolves smaller gains than timing does."""
+    evaluator, rows = evaluator_and_rows(bench, "maths", "EAGLE")
+    comparison = evaluator.comparison(rows)
+    comparison.run(list(comparison.prompts), [])
+    texts = [
+        (comparison.examples[row].prompt, comparison.store.get(digest, LOSSLESS).response)
+        for digest, row in comparison.prompts.items()
+    ]
+    lengths = np.array([len(response) for _, response in texts])
+
+    def misses(name):
+        draft = drafters(bench, "maths")[name][0]
+        found = (disagreements(draft_runner(draft, 1), 0, prompt + rest, len(prompt)) for prompt, rest in texts)
+        return np.array([len(list(each)) for each in found])
+
+    def figures(missed):
+        def gained(draw):
+            return (small - missed)[draw].sum() / lengths[draw].sum()
+
+        return {"agreement": 1 - missed.sum() / lengths.sum(), "gain_interval": bootstrap(gained, len(texts))}
+
+    small = misses("135M")
+    found = {"135M": figures(small)} | {name: figures(misses(name)) for name in ("135M distilled", "360M")}
+    bench.save("draft-agreement", {"prompts": len(texts), "tokens": int(lengths.sum()), **found})
 
 
 def measure(bench):
@@ -112,3 +149,4 @@ def measure(bench):
         speed(bench, text)
         for name in names:
             quality(bench, text, name)
+    agreement(bench)

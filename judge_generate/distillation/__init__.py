@@ -1,0 +1,1 @@
+"""Teaches a drafter to write what its target would."""
