@@ -19,7 +19,6 @@ COMMANDS = {
     "mine": "train:mine",
     "train": "train:train",
     "check": "check:check",
-    "distil": "distil:distil",
     "calibrate": "measure:calibrate",
     "evaluate": "measure:evaluate",
     "push": "train:push",
@@ -47,7 +46,6 @@ def build_parser() -> argparse.ArgumentParser:
     _add_training(commands.add_parser("mine", help="mine labels from your prompts; it resumes"), fits=False)
     _add_training(commands.add_parser("train", help="mine, or take given labels, and fit a judge"), fits=True)
     _add_measuring(commands)
-    _add_distil(commands.add_parser("distil", help="teach a draft the target's responses to your prompts; it resumes"))
 
     push = commands.add_parser("push", help="upload a judge or labels to the Hub")
     push.add_argument("source", help="a judge's folder, an --output-dir, or labels in a file or a Hub dataset")
@@ -67,22 +65,18 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_pair(command: argparse.ArgumentParser) -> None:
+def _add_models(command: argparse.ArgumentParser) -> None:
     command.add_argument("--model", default=DEMO_TARGET, help="the target: a Hub id or a folder (default: %(default)s)")
     command.add_argument(
         "--assistant-model", "--draft", help=f"its draft (default for the default target: {DEMO_DRAFT})"
     )
-    command.add_argument("--device-map", help=DEVICE_MAP_HELP)
-
-
-def _add_models(command: argparse.ArgumentParser) -> None:
-    _add_pair(command)
     command.add_argument(
         "--draft-kind", choices=["eagle", "medusa", "dflash"], help="if the draft is no language model"
     )
     command.add_argument("--prompt-lookup-num-tokens", type=positive_integer, help="copy so many from the text")
     command.add_argument("--assistant-early-exit", type=positive_integer, help="draft with so many of its own layers")
     command.add_argument("--use-mtp", action="store_true", help="draft with its multi-token-prediction layers")
+    command.add_argument("--device-map", help=DEVICE_MAP_HELP)
 
 
 def _add_decoding(commands: Any) -> None:
@@ -120,15 +114,11 @@ def _add_sources(command: argparse.ArgumentParser) -> None:
     command.add_argument("--max-rows", type=positive_integer, help="of each dataset")
 
 
-def _add_rows_and_folder(command: argparse.ArgumentParser) -> None:
+def _add_run(command: argparse.ArgumentParser) -> None:
     command.add_argument("data", nargs="+", help=DATA_HELP)
     command.add_argument("--output-dir", "-o", required=True, help="holds the run, which resumes from there")
-    _add_sources(command)
-
-
-def _add_run(command: argparse.ArgumentParser) -> None:
-    _add_rows_and_folder(command)
     _add_models(command)
+    _add_sources(command)
     command.add_argument(
         "--allow-unsandboxed-code", action="store_true", help="without a sandbox, run generated code with your rights"
     )
@@ -143,15 +133,6 @@ def _add_check(command: argparse.ArgumentParser) -> None:
     _add_sources(command)
     command.add_argument("--prompts", type=positive_integer, default=8, help="to sample (default: %(default)s)")
     command.add_argument("--max-new-tokens", type=positive_integer, default=192, help="(default: %(default)s)")
-
-
-def _add_distil(command: argparse.ArgumentParser) -> None:
-    _add_rows_and_folder(command)
-    _add_pair(command)
-    command.set_defaults(draft_kind=None, prompt_lookup_num_tokens=None, assistant_early_exit=None, use_mtp=False)
-    for name, default in {"epochs": 1, "max-new-tokens": 256, "batch-size": 24}.items():
-        command.add_argument(f"--{name}", type=positive_integer, default=default, help="(default: %(default)s)")
-    command.add_argument("--learning-rate", type=float, default=5e-5, help="(default: %(default)s)")
 
 
 def _add_measuring(commands: Any) -> None:

@@ -26,7 +26,7 @@ HEADS: dict[str, type[Head]] = {"eagle": EagleHead, "medusa": MedusaHead}
 
 def load_model(name: str, dtype: str = "auto", device_map: str | None = None) -> CausalLM:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device_map)
-    return model if device_map else model.to(default_device())
+    return model if device_map else model.to(_device())
 
 
 def load_drafting(options: Namespace) -> Drafting:
@@ -35,8 +35,8 @@ def load_drafting(options: Namespace) -> Drafting:
     if name is None:
         return Drafting(**given)
     if kind == "dflash":
-        return Drafting(AutoModel.from_pretrained(name).to(default_device()), **given | {"speculation_type": kind})
-    draft = HEADS[kind].from_pretrained(name).to(default_device()) if kind else load_model(name)
+        return Drafting(AutoModel.from_pretrained(name).to(_device()), **given | {"speculation_type": kind})
+    draft = HEADS[kind].from_pretrained(name).to(_device()) if kind else load_model(name)
     return Drafting(draft if compat.is_gemma_assistant(draft) else optimize(draft, role="draft"), **given)
 
 
@@ -87,5 +87,5 @@ def read_pair(options: Namespace) -> tuple[Any, list[Any]]:
     return tokenizer, [AutoConfig.from_pretrained(name).get_text_config(decoder=True) for name in names]
 
 
-def default_device() -> str:
+def _device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"

@@ -33,7 +33,7 @@ class ModelIdentity:
         norms = [module for module in model.modules() if _is_norm(module)]
         sampled = [model.get_input_embeddings(), *norms[:1], *norms[len(norms) // 2 :][:1], *norms[-1:]]
         unweighed = cls.of_config(model.name_or_path, compat.text_config(model))
-        return replace(unweighed, fingerprint=fingerprint_of(map(weight_of, sampled)))
+        return replace(unweighed, fingerprint=fingerprint_of(map(_weight, sampled)))
 
     @classmethod
     def of_config(cls, name: str, config: Any) -> "ModelIdentity":
@@ -61,7 +61,7 @@ class ModelIdentity:
 
     def has_its_norms(self, model: nn.Module, only_the_last: bool) -> bool:
         """For another engine's copy of the model, which orders its layers in its own way and shards its embedding."""
-        found = [fingerprint_of([weight_of(each)]) for each in model.modules() if _is_norm(each)]
+        found = [fingerprint_of([_weight(each)]) for each in model.modules() if _is_norm(each)]
         sampled = [self.fingerprint[start : start + SAMPLES] for start in range(SAMPLES, 4 * SAMPLES, SAMPLES)]
         return all(any(_is_close(own, each) for each in found) for own in sampled[-1 if only_the_last else 0 :])
 
@@ -88,7 +88,7 @@ def _is_norm(module: nn.Module) -> bool:
     return "Norm" in type(module).__name__ and isinstance(getattr(module, "weight", None), Tensor)
 
 
-def weight_of(module: nn.Module) -> Tensor:
+def _weight(module: nn.Module) -> Tensor:
     if not module.get_parameter("weight").is_meta:
         return module.get_parameter("weight")
     from accelerate.utils import align_module_device  # only accelerate offloads weights

@@ -1,4 +1,4 @@
-"""One target-only judge on every kind of drafter. docs/drafters.md says how to make those in `runs/heads`."""
+"""One target-only judge on every kind of drafter. The heads and the distilled draft are those of `distil.py`."""
 
 import shutil
 from functools import cache

@@ -1,1 +1,0 @@
-"""Teaches a drafter to write what its target would."""
