@@ -17,7 +17,7 @@ from judge_generate.cli.models import load_model
 from judge_generate.decoding.loop import Decoder
 from judge_generate.decoding.rows import Row
 from judge_generate.storage import write_atomically
-from judge_generate.tasks.examples import encode_prompt
+from judge_generate.tasks.examples import digest_of, encode_prompt
 
 LEARNING_RATES = {"eagle": 5e-4, "medusa": 5e-4, "draft": 5e-5}
 EPOCHS = {"eagle": 4, "medusa": 2, "draft": 1}
@@ -25,7 +25,12 @@ TEXTS_A_STEP = 2
 MEDUSA_HEADS = 3
 
 
-def respond(model, draft, prompts, folder, max_new_tokens):
+def response_paths(folder, model_name, prompts, max_new_tokens):
+    """Named by what they answer, so that a run with another target or other rows does not learn from them."""
+    return [folder / f"{digest_of(model_name, each, max_new_tokens)}.safetensors" for each in prompts]
+
+
+def respond(model, draft, prompts, paths, max_new_tokens):
     """Saves each text with the target's final states. It resumes."""
 
     def job(row, path):
@@ -37,8 +42,8 @@ def respond(model, draft, prompts, folder, max_new_tokens):
     drafter = JudgeCandidateGenerator(draft, slots=24)
     drafter.taps = [compat.text_config(model).num_hidden_layers]
     decoder = Decoder(model, drafter, compat.stop_token_ids(model.generation_config))
-    rows = ((Row(each, len(each) + max_new_tokens), folder / f"{i}.safetensors") for i, each in enumerate(prompts))
-    missing = [(row, path) for row, path in rows if not path.exists()]
+    wanted = dict(zip(paths, prompts, strict=True))
+    missing = [(Row(each, len(each) + max_new_tokens), path) for path, each in wanted.items() if not path.exists()]
     decoder.run((row, job(row, path)) for row, path in tqdm(missing, desc="Responding", unit="prompt"))
 
 
@@ -136,10 +141,10 @@ def main():
     tokenizer, folder = AutoTokenizer.from_pretrained(options.model), options.output / "responses"
     questions = list(load_rows("gsm8k_train", options.data)["question"])[: options.prompts]
     prompts = [encode_prompt(tokenizer, each) for each in questions]
-    paths = [folder / f"{number}.safetensors" for number in range(len(prompts))]
+    paths = response_paths(folder, options.model, prompts, options.max_new_tokens)
     if not all(path.exists() for path in paths):
         models = optimize(load_model(options.model)), optimize(load_model(options.assistant_model), role="draft")
-        respond(*models, prompts, folder, options.max_new_tokens)
+        respond(*models, prompts, paths, options.max_new_tokens)
         del models
     lessons = Lessons(load_model(options.model), [load_file(path) for path in paths])
     for kind in options.kinds:

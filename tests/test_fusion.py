@@ -70,6 +70,19 @@ def test_weights_that_were_parted_or_swapped_are_not_read_as_one():
         check_twin(copy.deepcopy(model), [20], [3])
 
 
+def test_weights_are_moved_only_while_they_lie_apart():
+    def blocks():
+        return [weight.untyped_storage().data_ptr() for weight in model.parameters()]
+
+    model = tiny_model()
+    lay_siblings_together(model)
+    together = blocks()
+    lay_siblings_together(model)
+    assert blocks() == together
+    lay_siblings_together(model.double())
+    assert len(set(blocks())) == len(set(together)) < len(together)
+
+
 def test_weights_that_lie_together_are_saved_whole(tmp_path):
     model = tiny_model()
     lay_siblings_together(model)

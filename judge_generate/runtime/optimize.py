@@ -32,7 +32,7 @@ def optimize(model: CausalLM, role: Literal["target", "draft"] = "target", *, co
     if not isinstance(model, nn.Module) or not (is_head or hasattr(model, "generate")):
         raise ValueError(f"optimize() takes a loaded causal language model or a head, got {type(model).__name__}.")
     earlier_role = getattr(model, ROLE_ATTRIBUTE, None)
-    if earlier_role == role and (not compile or _compiles(model)):
+    if earlier_role == role and not compile:
         return model
     if (earlier_role, role) == ("draft", "target"):
         raise ValueError("This model was optimized as a draft, which may have rounded its weights. Load it again.")
@@ -51,7 +51,8 @@ def optimize(model: CausalLM, role: Literal["target", "draft"] = "target", *, co
     elif is_on_one_gpu:
         if compile:
             lay_siblings_together(model)
-        setattr(model, CAPTURES_ATTRIBUTE, CapturePool(compile))
+        if not (compile and _compiles(model)):  # a new pool would lose the graphs
+            setattr(model, CAPTURES_ATTRIBUTE, CapturePool(compile))
     elif devices == {torch.device("cpu")} and _is_dense(model):
         if role == "draft":
             setattr(model, ONNX_ATTRIBUTE, export_draft(model))

@@ -1,6 +1,6 @@
 """Linear layers that read one input, such as query, key and value, computed as one product."""
 
-from itertools import accumulate
+from itertools import accumulate, filterfalse
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 def lay_siblings_together(model: nn.Module) -> None:
     """Move their weights into one block of memory. Each layer keeps its own as a view."""
     for module in model.modules():
-        for layers in _siblings(module).values():
+        for layers in filterfalse(_lie_together, _siblings(module).values()):
             parts = torch.cat([each.weight.data for each in layers]).split([each.out_features for each in layers])
             for layer, part in zip(layers, parts, strict=True):
                 layer.weight.data = part
@@ -22,13 +22,22 @@ def lay_siblings_together(model: nn.Module) -> None:
 def join_siblings(module: nn.Module) -> None:
     """Replace those of its children whose weights still lie together."""
     for names, layers in _siblings(module).items():
-        first = layers[0].weight.data
-        *starts, height = accumulate((each.out_features for each in layers), initial=0)
-        places = [(each.weight.untyped_storage().data_ptr(), each.weight.storage_offset()) for each in layers]
-        if places == [(first.data_ptr(), start * first.shape[1]) for start in starts] and first.is_contiguous():
+        if _lie_together(layers):
+            first, (*starts, height) = layers[0].weight.data, _bounds(layers)
             joint = Joint(first.as_strided((height, first.shape[1]), first.stride()))
             for name, start, layer in zip(names, starts, layers, strict=True):
                 setattr(module, name, Part(joint, start, layer))
+
+
+def _bounds(layers: list[Any]) -> list[int]:
+    return list(accumulate((each.out_features for each in layers), initial=0))
+
+
+def _lie_together(layers: list[Any]) -> bool:
+    first = layers[0].weight.data
+    places = [(each.weight.untyped_storage().data_ptr(), each.weight.storage_offset()) for each in layers]
+    expected = [(first.data_ptr(), start * first.shape[1]) for start in _bounds(layers)[:-1]]
+    return places == expected and first.is_contiguous()
 
 
 def _siblings(module: nn.Module) -> dict[tuple[str, ...], list[Any]]:

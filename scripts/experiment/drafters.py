@@ -28,9 +28,13 @@ LOOSE_SHARE = 0.5  # of the small draft's mismatches; it shows what a larger gai
 THRESHOLD_ROWS = 12
 COPIED = 7
 TIMED_TOKENS = 128
-TIMED_PROMPTS = {"maths": 5, "code": 4, "summary": 3}
+TIMED_PROMPTS = {"maths": 5, "code": 8, "summary": 6}
 # By text and drafter, the test prompts on which the judge's quality is measured.
-JUDGED = {"maths": {"EAGLE": 24, "Medusa": 24}, "code": {"Look-up": 18}, "summary": {"Look-up": 6}}
+JUDGED = {
+    "maths": {"EAGLE": 24, "Medusa": 24},
+    "code": {"Look-up": 48, "135M and look-up": 32},
+    "summary": {"Look-up": 12},
+}
 
 
 def train(bench):
