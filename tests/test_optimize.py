@@ -49,6 +49,19 @@ def test_weights_that_float16_cannot_hold_are_not_packed():
     assert packed_layers(optimize(tiny_model(), role="draft")) != []
 
 
+@needs_fbgemm
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_layer_is_packed_exactly_when_that_rounds_it_little(dtype):
+    kernel, generator = kernels.Fbgemm(), torch.Generator().manual_seed(0)
+    for power in range(-30, 12):
+        sizes = 2.0 ** (power - torch.randint(24, (32, 32), generator=generator))
+        weight = (torch.randn(32, 32, generator=generator) * sizes).to(dtype)
+        error = (kernel.unpack(kernel.pack(weight.clone(), None)) - weight).abs().max()
+        assert kernel.takes(weight, False) == (error <= weight.float().abs().max() * 2**-16)
+    for bad in (torch.nan, -torch.inf, -(2.0**16)):
+        assert not kernel.takes(torch.tensor([[1.0, bad]]).to(dtype), True)
+
+
 def test_a_write_to_a_packed_weight_takes_effect():
     model, exact = optimize(tiny_model().bfloat16()), tiny_model().bfloat16().float()
     for each in (model, exact):

@@ -15,6 +15,7 @@ FP16_MAX = torch.finfo(torch.float16).max
 # The worst rounding error that packing may cause, as a share of the largest weight. It admits bfloat16, whose
 # tiniest values lose bits in float16, and excludes true float32 weights.
 MAX_PACKING_ERROR = 2**-16
+WORST_UNDERFLOW = 2**-25  # half of float16's least step, and the most that a bfloat16 in its range can lose
 REQUEST = {1: 1.0, 6: 1.0, 64: 0.05}  # passes of each width: plain steps, rounds and a prefill
 
 
@@ -45,9 +46,13 @@ class Fbgemm(Kernel):
         is_there = "fbgemm" in torch.backends.quantized.supported_engines
         if not (is_there and hasattr(torch.ops.quantized, "linear_dynamic_fp16")):
             return False
-        if not (largest := weight.abs().max().item()) <= FP16_MAX:
+        # Copies of a layer would take longer than packing it.
+        if not (largest := torch.stack(weight.aminmax()).abs().max().item()) <= FP16_MAX:
             return False
-        return may_round or (weight.half().to(weight.dtype) - weight).abs().max().item() <= largest * MAX_PACKING_ERROR
+        allowed = largest * MAX_PACKING_ERROR
+        if may_round or (weight.dtype in (torch.float16, torch.bfloat16) and allowed >= WORST_UNDERFLOW):
+            return True
+        return (weight.half().to(weight.dtype) - weight).abs().max().item() <= allowed
 
     def dtype_for(self, weight: Tensor) -> torch.dtype:
         return torch.float32
