@@ -92,6 +92,15 @@ def test_padded_passes_give_the_text_of_plain_generate(captured_pair, sizes):
     assert getattr(model, CAPTURES_ATTRIBUTE).compiles
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_only_compiled_models_replay_prompts(captured_pair, replays, compiles):
+    for model in captured_pair:
+        setattr(model, CAPTURES_ATTRIBUTE, CapturePool(compiles))
+    for seed in range(3):
+        judged(*captured_pair, random_prompt(seed, 99), Exact(), max_new_tokens=6)
+    assert replays and (128 in replays) == compiles
+
+
 @pytest.mark.parametrize("fault", ["the compiler fails", "the twin is wrong"])
 def test_layers_that_cannot_be_compiled_run_as_they_are(captured_pair, fault, monkeypatch, caplog):
     model, draft = captured_pair

@@ -110,7 +110,9 @@ class CudaGraphRunner(TorchRunner):
         rows = len(lengths)
         is_prompt = width > MAX_WIDTH or keep < real_width < width
         is_partial_tree = parents is not None and len(parents[0]) > real_width
-        if first_slot or is_partial_tree or (is_prompt and rows * width > MAX_PROMPT_TOKENS):
+        # Graphs for prompts have not run on a GPU, so they are not a default.
+        captures_prompt = self.pool.compiles and rows * width <= MAX_PROMPT_TOKENS
+        if first_slot or is_partial_tree or (is_prompt and not captures_prompt):
             return super()._forward(tokens, first_slot, counts, parents, keep, states)
         if is_prompt or keep == real_width:
             wanted, keep = (slice(0, real_rows), slice(real_width - keep, real_width)), width
