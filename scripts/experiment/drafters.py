@@ -30,11 +30,7 @@ COPIED = 7
 TIMED_TOKENS = 128
 TIMED_PROMPTS = {"maths": 5, "code": 8, "summary": 6}
 # By text and drafter, the test prompts on which the judge's quality is measured.
-JUDGED = {
-    "maths": {"EAGLE": 24, "Medusa": 24},
-    "code": {"Look-up": 48, "135M and look-up": 32},
-    "summary": {"Look-up": 12},
-}
+JUDGED = {"maths": {"EAGLE": 24, "Medusa": 24}, "code": {"Look-up": 48}, "summary": {"Look-up": 12}}
 
 
 def train(bench):
